@@ -1,0 +1,1 @@
+"""A config-driven JAX trainer built around exact, fast checkpointing."""

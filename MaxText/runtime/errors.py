@@ -1,0 +1,73 @@
+"""The errors that we raise on purpose, and the exit status that each one stands for."""
+
+import errno
+from collections.abc import Sequence
+
+EXIT_FAILURE = 1
+EXIT_USAGE = 2
+EXIT_PREEMPTED = 75
+
+
+class CheckpointError(Exception):
+    """The root of all our errors. Its message is complete without a traceback."""
+
+    exit_status = EXIT_FAILURE
+
+
+class UsageError(CheckpointError):
+    """The user must change something; a restart would fail in the same way."""
+
+    exit_status = EXIT_USAGE
+
+
+class MismatchError(UsageError):
+    """A checkpoint is intact, but does not fit the template or the data."""
+
+
+class DamageError(UsageError):
+    """Stored bytes are missing or are not those that were written."""
+
+
+class SupersededError(UsageError):
+    """A newer launch has taken over the checkpoint folder."""
+
+
+class StorageError(CheckpointError):
+    """Storage refused or failed a request. This says nothing about the stored bytes."""
+
+
+class StallError(CheckpointError):
+    """A process made no progress within the deadline."""
+
+
+def explain(error: BaseException) -> CheckpointError:
+    """Turns any exception into one of ours, keeping its text."""
+    if isinstance(error, CheckpointError):
+        return error
+    if isinstance(error, OSError):
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        explained: CheckpointError = StorageError(f"The disk is full: {error}" if full else str(error))
+    else:
+        explained = CheckpointError(f"{type(error).__name__}: {error}")
+    explained.__cause__ = error
+    return explained
+
+
+def to_record(error: BaseException) -> dict[str, str]:
+    """Describes an error as JSON, for another process."""
+    error = explain(error)
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
+    return {"kind": kind.__name__, "message": str(error)}
+
+
+def from_record(record: dict[str, str], prefix: str = "") -> CheckpointError:
+    """The error that `to_record` described."""
+    kinds = (UsageError, MismatchError, DamageError, SupersededError, StorageError, StallError)
+    kind = next((kind for kind in kinds if kind.__name__ == record["kind"]), CheckpointError)
+    return kind(prefix + record["message"])
+
+
+def listing(lines: Sequence[str], most: int = 10) -> str:
+    """Indents findings under a headline, and counts those that do not fit."""
+    shown = [*lines[:most], f"(and {len(lines) - most} more)"] if len(lines) > most else lines
+    return "".join(f"\n  {line}" for line in shown)

@@ -1,0 +1,13 @@
+"""Settings for every test: eight CPU devices, seeded property tests, and no way to a real cloud."""
+
+import os
+
+import hypothesis
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+pytest_plugins = ["tests.support.bucket"]
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("quick")
