@@ -1,0 +1,160 @@
+"""From settings to a `Config`: reads each value, refuses contradictions, and fills in what follows."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from ..runtime.errors import UsageError, listing
+from ..runtime.storage import locate
+from .schema import FLAGS, Config
+from .sources import Setting, Settings
+from .values import parse
+
+_BYTE_VOCABULARY = 258
+
+# What is wrong, and the flags that make it so.
+Contradiction = tuple[str, list[str]]
+
+
+def resolve(settings: Settings) -> Config:
+    config = Config(**{key: _value(setting) for key, setting in settings.items()})
+    for problem, keys in (
+        *_checkpoint_contradictions(config, settings),
+        *_mesh_contradictions(config),
+        *_data_contradictions(config),
+        *_model_contradictions(config),
+        *_training_contradictions(config),
+    ):
+        raise UsageError(problem + listing([str(settings[key]) for key in keys]))
+    return _with_derived_values(config)
+
+
+def _value(setting: Setting) -> Any:
+    try:
+        return parse(setting.text, FLAGS[setting.key])
+    except ValueError as error:
+        raise UsageError(f"{setting}: {error}") from None
+
+
+def _checkpoint_contradictions(config: Config, settings: Settings) -> Iterator[Contradiction]:
+    if config.enable_checkpointing and not (config.run_name or config.checkpoint_dir):
+        yield (
+            "Set run_name or checkpoint_dir, so that a restart finds this run's checkpoints.",
+            ["run_name", "checkpoint_dir"],
+        )
+    if config.run_name and not (config.base_output_directory or config.checkpoint_dir):
+        yield "A named run needs a base_output_directory.", ["run_name", "base_output_directory"]
+    if config.load_parameters_path and config.load_full_state_path:
+        yield (
+            "A run starts from one checkpoint; set only one.",
+            ["load_parameters_path", "load_full_state_path"],
+        )
+    if (
+        config.enable_single_replica_ckpt_restoring
+        and config.checkpoint_restore_mode != "single_slice"
+        and not settings["checkpoint_restore_mode"].is_default
+    ):
+        yield (
+            "Single-replica restoring is the mode single_slice; set only one of these.",
+            ["enable_single_replica_ckpt_restoring", "checkpoint_restore_mode"],
+        )
+    local_tier = ["enable_emergency_checkpoint", "local_checkpoint_directory", "local_checkpoint_period"]
+    if len({bool(getattr(config, key)) for key in local_tier}) > 1:
+        yield "The local tier needs all three of these flags, or none.", local_tier
+
+
+def _mesh_contradictions(config: Config) -> Iterator[Contradiction]:
+    for family in ("ici", "dcn"):
+        keys = [f"{family}_{axis}_parallelism" for axis in ("data", "fsdp", "tensor")]
+        open_keys = [key for key in keys if getattr(config, key) == -1]
+        if len(open_keys) > 1:
+            yield (
+                f"Only one {family} axis can be -1 and take what is left; give the others a size.",
+                open_keys,
+            )
+
+
+def _data_contradictions(config: Config) -> Iterator[Contradiction]:
+    if config.global_batch_size and config.global_batch_size % config.gradient_accumulation_steps:
+        yield (
+            "The global batch must split into equal microbatches.",
+            ["global_batch_size", "gradient_accumulation_steps"],
+        )
+    if config.dataset_type == "synthetic":
+        if config.eval_interval > 0 and config.eval_steps == -1:
+            yield "Synthetic data has no end, so evaluation needs a length.", ["dataset_type", "eval_steps"]
+        return
+    if not config.grain_train_files:
+        yield (
+            "There is no data to train on. Set grain_train_files (builtin:pydoc_train is a sample of English), "
+            "or dataset_type=synthetic.",
+            ["dataset_type", "grain_train_files"],
+        )
+    if config.eval_interval > 0 and not config.grain_eval_files:
+        yield "There is no data to evaluate on.", ["eval_interval", "grain_eval_files"]
+    if not config.tokenize_train_data:
+        return
+    if (config.tokenizer_type == "bytes") == bool(config.tokenizer_path):
+        yield (
+            "The huggingface and sentencepiece tokenizers need a tokenizer_path, and bytes takes none.",
+            ["tokenizer_type", "tokenizer_path"],
+        )
+    if config.tokenizer_type == "bytes" and config.vocab_size < _BYTE_VOCABULARY:
+        yield (
+            f"The byte tokenizer needs a vocabulary of at least {_BYTE_VOCABULARY}.",
+            ["tokenizer_type", "vocab_size"],
+        )
+
+
+def _model_contradictions(config: Config) -> Iterator[Contradiction]:
+    if config.base_num_query_heads % config.base_num_kv_heads:
+        yield (
+            "The query heads must be a multiple of the key/value heads.",
+            ["base_num_query_heads", "base_num_kv_heads"],
+        )
+    if config.head_dim % 2:
+        yield "RoPE rotates pairs of features, so a head needs an even size.", ["head_dim"]
+    if config.rope_high_frequency_factor <= config.rope_low_frequency_factor:
+        yield (
+            "RoPE's high frequency factor must be above the low one.",
+            ["rope_high_frequency_factor", "rope_low_frequency_factor"],
+        )
+
+
+def _training_contradictions(config: Config) -> Iterator[Contradiction]:
+    if config.steps == config.learning_rate_schedule_steps == -1:
+        yield "Each of these follows the other; give one a length.", ["steps", "learning_rate_schedule_steps"]
+
+
+def _with_derived_values(config: Config) -> Config:
+    run_folder = ""
+    if config.run_name and config.base_output_directory:
+        run_folder = f"{config.base_output_directory.rstrip('/')}/{config.run_name}"
+        locate(run_folder)  # refuses a run name that cannot be part of a path
+    checkpoint_dir = config.checkpoint_dir or (run_folder and f"{run_folder}/checkpoints")
+    tensorboard_dir = config.tensorboard_dir or _default_tensorboard_dir(run_folder, checkpoint_dir)
+    steps = config.learning_rate_schedule_steps if config.steps == -1 else config.steps
+    schedule_steps = (
+        steps if config.learning_rate_schedule_steps == -1 else config.learning_rate_schedule_steps
+    )
+    return dataclasses.replace(
+        config,
+        model_name=config.model_name.lower(),
+        checkpoint_dir=checkpoint_dir,
+        tensorboard_dir=tensorboard_dir,
+        enable_tensorboard=config.enable_tensorboard and bool(tensorboard_dir),
+        steps=steps,
+        learning_rate_schedule_steps=schedule_steps,
+        num_slices=None if config.num_slices == -1 else config.num_slices,
+        checkpoint_restore_mode=(
+            "single_slice" if config.enable_single_replica_ckpt_restoring else config.checkpoint_restore_mode
+        ),
+    )
+
+
+def _default_tensorboard_dir(run_folder: str, checkpoint_dir: str) -> str:
+    if run_folder or not checkpoint_dir:
+        return run_folder and f"{run_folder}/tensorboard"
+    location = locate(checkpoint_dir)
+    is_whole_bucket = location.is_bucket and "/" not in location.path  # a suffix would name another bucket
+    return checkpoint_dir.rstrip("/") + ("/tensorboard" if is_whole_bucket else "_tensorboard")

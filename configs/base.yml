@@ -1,0 +1,232 @@
+# Every flag, with its default. All configs sit on top of this file; docs/configuration.md says how.
+# Paths are local (relative, absolute or with ~) or gs://.
+
+# ---- Where -----------------------------------------------------------------------------------------------
+
+# Launching again under the same name continues the run. Needed unless checkpoint_dir is set.
+run_name: ""
+# The run writes to base_output_directory/run_name.
+base_output_directory: runs
+# Where the run saves, and resumes from. Empty: base_output_directory/run_name/checkpoints.
+checkpoint_dir: ""
+# Start at step 0 with the parameters of another checkpoint: a step, its items folder, or a run's checkpoint
+# folder. Once the run has a checkpoint of its own, that one wins.
+load_parameters_path: ""
+# Likewise, but also take the step, the optimizer's state and the data position.
+load_full_state_path: ""
+
+# ---- When to save ----------------------------------------------------------------------------------------
+
+# Off: nothing is saved and checkpoint_dir is not read. The two load paths still work.
+enable_checkpointing: true
+# Write in the background while training goes on.
+async_checkpointing: true
+# Save at the steps that are multiples of this. 0: never by step count.
+checkpoint_period: 10_000
+# Also save when this many seconds have passed since the last save.
+checkpoint_period_seconds: None
+# Start the next save as soon as the last one has finished.
+enable_continuous_checkpointing: false
+# Save after step 0, so that broken storage shows at once.
+save_checkpoint_on_start: true
+# Save after the last step.
+save_checkpoint_on_completion: true
+# On a preemption notice (SIGTERM), save before leaving with status 75.
+enable_autocheckpoint: true
+
+# ---- What to keep: the newest step, and every step that one of these rules asks for ----------------------
+
+# This many of the newest steps. None: all of them.
+max_num_checkpoints_to_keep: None
+# The steps that are multiples of this.
+checkpoint_keep_period: None
+# This many steps with the lowest loss.
+checkpoint_keep_best: None
+
+# ---- Restoring and validating ----------------------------------------------------------------------------
+
+# Who reads from storage.
+#   direct:       every process reads what its devices need.
+#   single_slice: one slice reads each chunk once, and sends it to the other slices.
+#   striped:      all processes share the reading, each chunk once, and exchange the pieces.
+checkpoint_restore_mode: direct
+# MaxText's name for checkpoint_restore_mode=single_slice.
+enable_single_replica_ckpt_restoring: false
+# If the newest step is damaged, set it aside and resume from the one before. Off: stop with an error.
+checkpoint_fallback: true
+# skip: no checks. fast: check how the arrays are sharded. full: also check that replicas hold the same bytes.
+checkpoint_sharding_validation: fast
+# How much more of the parameters a device may hold than its even share over fsdp x tensor, as a fraction.
+sharding_tolerance: 0.02
+
+# ---- Storage ---------------------------------------------------------------------------------------------
+
+# GiB of array data that one process may have in flight. Fractions are allowed.
+checkpoint_storage_concurrent_gb: 4.0
+# Pack chunks into a few large files (TensorStore's OCDBT). Off: one file for each chunk.
+checkpoint_storage_use_ocdbt: true
+# Compress chunks with zstd. Weights shrink little, so this pays only on slow or costly storage.
+checkpoint_compression: false
+# Give up on a save or a restore after this long without progress.
+checkpoint_timeout_seconds: 600.0
+# Copy the state on the device, where memory allows, so that a save pauses training for one device copy.
+checkpoint_device_snapshot: false
+
+# ---- The local tier: frequent saves to each host's own disk. Set all three flags, or none ----------------
+
+# Turns the tier on. A restart resumes from the newest step of either tier.
+enable_emergency_checkpoint: false
+# A folder on the host's disk or RAM disk. {process} stands for the process index.
+local_checkpoint_directory: ""
+# Save there at the steps that are multiples of this.
+local_checkpoint_period: 0
+
+# ---- Hardware and mesh -----------------------------------------------------------------------------------
+
+# auto, cpu, gpu, gpu_multiprocess or tpu.
+hardware: auto
+# Groups of devices with a fast interconnect (ICI) inside, and the data-centre network (DCN) between them.
+# None or -1: what the devices report. If they report another count, slices are equal runs of processes.
+num_slices: None
+# The mesh inside a slice; the product is its device count. One axis may be -1, and takes what is left.
+# data splits the batch, fsdp the batch and the state, tensor the heads, the MLP and the vocabulary.
+ici_data_parallelism: 1
+ici_fsdp_parallelism: -1
+ici_tensor_parallelism: 1
+# The mesh across slices; the product is num_slices. One axis may be -1.
+dcn_data_parallelism: -1
+dcn_fsdp_parallelism: 1
+dcn_tensor_parallelism: 1
+# Compiled programs are kept here, which shortens restarts. Empty: off.
+jax_cache_dir: ~/.cache/maxtext/jax
+# Seconds to wait for all processes to join the job.
+jax_distributed_initialization_timeout: 300
+# A process that is silent for this long counts as dead.
+jax_heartbeat_timeout_seconds: 20
+
+# ---- Data ------------------------------------------------------------------------------------------------
+
+# grain reads files; synthetic makes up tokens.
+dataset_type: grain
+# A file or a pattern, or a weighted mixture: "web/*.jsonl,0.7;books/*.txt,0.3".
+# builtin:pydoc_train and builtin:pydoc_eval are a sample of English that needs no download.
+grain_train_files: ""
+grain_eval_files: ""
+# auto, arrayrecord, parquet, jsonl or text.
+grain_file_type: auto
+# Workers that prepare rows on each host. The batches do not depend on it, so it may change at a resume.
+grain_worker_count: 0
+# Batches prepared ahead of the training step.
+grain_prefetch_batches: 2
+# The field of a record that holds the document.
+train_data_columns: text
+# Off: that field already holds token ids.
+tokenize_train_data: true
+# bytes (needs vocab_size >= 258), huggingface or sentencepiece.
+tokenizer_type: bytes
+# Where the huggingface or sentencepiece tokenizer is.
+tokenizer_path: ""
+# Fill each row with several documents. Attention and the loss respect their borders.
+packing: true
+# Passes over the data. None: no end.
+num_epoch: None
+# Read each epoch in another order, chosen by the seed.
+enable_data_shuffling: true
+data_shuffle_seed: 0
+# Skip documents with fewer tokens than this.
+min_document_tokens: 1
+# Tokens in a row.
+max_target_length: 128
+# Rows for each device in a microbatch. It may be a fraction, if the total is whole.
+per_device_batch_size: 4
+# Rows in a step, over all devices and microbatches. It wins over per_device_batch_size, and keeps the
+# batches the same when the run comes back on another number of devices.
+global_batch_size: None
+# Logical streams that the rows come from. None: the global batch of the first launch. It is stored with the
+# run, and a later global batch must divide it or be a multiple of it.
+data_streams: None
+# Start the data afresh if, and only if, the stored position cannot be continued. Off: stop with an error.
+allow_fresh_data: false
+# Indexes of text files are kept here.
+data_cache_dir: ~/.cache/maxtext/data
+
+# ---- Model: a Llama-style decoder ------------------------------------------------------------------------
+
+# A preset from configs/models, which replaces the defaults below, or "default" for none.
+model_name: default
+# Width of the residual stream, and of the MLP's hidden layer.
+base_emb_dim: 64
+base_mlp_dim: 256
+# Attention heads. The query heads are a multiple of the key/value heads; head_dim is even.
+base_num_query_heads: 4
+base_num_kv_heads: 4
+head_dim: 16
+# Depth.
+base_num_decoder_layers: 2
+# Rows of the embedding; at least the tokenizer's vocabulary.
+vocab_size: 320
+# Stack the layers' parameters and loop over them, so that compile time does not grow with depth.
+scan_layers: true
+# Tie the output layer to the embedding.
+logits_via_embedding: false
+# Divide tied logits by sqrt(base_emb_dim). Hugging Face's tied models need false.
+normalize_embedding_logits: true
+# Added to the mean square in RMSNorm.
+normalization_layer_epsilon: 1e-5
+# The base of the rotary position embedding (Hugging Face's rope_theta).
+rope_max_timescale: 10_000
+# default, or llama3.1, which stretches the long wavelengths and reads the next four flags.
+rope_type: default
+# Wavelengths above original/low grow by the scaling factor, and those below original/high stay as they are.
+rope_scaling_factor: 8.0
+rope_low_frequency_factor: 1.0
+rope_high_frequency_factor: 4.0
+rope_original_max_position: 8192
+# Activations: bfloat16 or float32.
+dtype: bfloat16
+# Parameters and Adam's moments: float32 or bfloat16.
+weight_dtype: float32
+# What the backward pass recomputes, from least memory to least work:
+# full, save_qkv_proj, save_dot_except_mlp, minimal (keeps every projection) or none.
+remat_policy: full
+
+# ---- Training: AdamW, with linear warm-up and cosine decay -----------------------------------------------
+
+# Steps of the whole run, those before a resume included. -1: learning_rate_schedule_steps.
+steps: 1000
+# The peak of the schedule.
+learning_rate: 3e-4
+# Length of the schedule; as in MaxText, the rate is 0 after it. -1 follows steps, so set it if you may
+# extend the run: more steps would otherwise move the schedule.
+learning_rate_schedule_steps: -1
+# The share of the schedule in which the rate rises from 0.
+warmup_steps_fraction: 0.1
+# The rate at the schedule's last step, as a share of the peak.
+learning_rate_final_fraction: 0.1
+# Decay rates of Adam's first and second moments.
+adam_b1: 0.9
+adam_b2: 0.95
+# Added to Adam's denominator, outside and inside the square root.
+adam_eps: 1e-8
+adam_eps_root: 0.0
+# Decoupled weight decay, on all parameters.
+adam_weight_decay: 0.1
+# Scale the gradient down to this global norm. 0: off.
+gradient_clipping_threshold: 1.0
+# Microbatches in a step. The result equals that of the unsplit batch.
+gradient_accumulation_steps: 1
+# Chooses the initial parameters, which do not depend on the mesh.
+init_weights_seed: 0
+
+# ---- Evaluation and metrics ------------------------------------------------------------------------------
+
+# Evaluate once in this many steps. -1 or 0: never.
+eval_interval: -1
+# Batches in an evaluation, at most. -1: all of grain_eval_files.
+eval_steps: 10
+# A JSON Lines file with a line for each step and each checkpoint event. Empty: none.
+metrics_file: ""
+# Write TensorBoard summaries.
+enable_tensorboard: true
+# Empty: base_output_directory/run_name/tensorboard or, with no run_name, checkpoint_dir + "_tensorboard".
+tensorboard_dir: ""
