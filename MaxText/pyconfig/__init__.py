@@ -1,4 +1,4 @@
-"""YAML files and overrides in, one typed and frozen `Config` out. Imports no JAX, so mistakes show at once."""
+"""YAML files and overrides in, one typed and frozen `Config` out. No JAX, so mistakes show at once."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -86,8 +86,8 @@ def _data_contradictions(config: Config) -> Iterator[Contradiction]:
         return
     if not config.grain_train_files:
         yield (
-            "There is no data to train on. Set grain_train_files (builtin:pydoc_train is a sample of English), "
-            "or dataset_type=synthetic.",
+            "There is no data to train on. Set grain_train_files (builtin:pydoc_train is a sample of "
+            "English), or dataset_type=synthetic.",
             ["dataset_type", "grain_train_files"],
         )
     if config.eval_interval > 0 and not config.grain_eval_files:

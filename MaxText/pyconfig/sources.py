@@ -130,7 +130,7 @@ def _from_nodes(key_node: yaml.Node, node: yaml.Node, origin: str) -> Setting:
         node = node.value[0]
     if not isinstance(node, yaml.ScalarNode):
         raise UsageError(
-            f"{key} ({origin}) takes one value, not a list or a mapping. Quote text that starts with a bracket."
+            f"{key} ({origin}) takes one value, not a list or a mapping. Quote text that starts with [ or {{."
         )
     return Setting(key, node.value.strip(), origin)
 

@@ -1,0 +1,29 @@
+"""AdamW and its learning-rate schedule, with the state that MaxText's checkpoints hold."""
+
+import optax
+
+from ..pyconfig import Config
+
+
+def learning_rate_schedule(config: Config) -> optax.Schedule:
+    """A linear rise from 0, a cosine down to the final rate at the schedule's last step, and then 0."""
+    length, peak = config.learning_rate_schedule_steps, config.learning_rate
+    warmup = int(length * config.warmup_steps_fraction)
+    pieces = [
+        optax.linear_schedule(0.0, peak, max(warmup, 1)),
+        optax.cosine_decay_schedule(peak, max(length - warmup - 1, 1), config.learning_rate_final_fraction),
+        optax.constant_schedule(0.0),
+    ]
+    return optax.join_schedules(pieces, [warmup, length])
+
+
+def adamw(config: Config) -> optax.GradientTransformation:
+    """Clipping is left to the step: chained in here, it would change the paths of the stored state."""
+    return optax.adamw(
+        learning_rate_schedule(config),
+        b1=config.adam_b1,
+        b2=config.adam_b2,
+        eps=config.adam_eps,
+        eps_root=config.adam_eps_root,
+        weight_decay=config.adam_weight_decay,
+    )
