@@ -1,0 +1,130 @@
+"""What all formats share: the facts about a file, and the checks on a record."""
+
+import contextlib
+import dataclasses
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, NamedTuple, Protocol
+
+import numpy as np
+
+from ...runtime.errors import UsageError
+from ...runtime.log import format_bytes
+from ...runtime.storage import PARTIAL_SUFFIX
+
+MAX_RECORD_BYTES = 64 << 20
+TOKEN_ID = np.dtype("<i4")
+COPY = "records"
+
+
+class BadRecord(ValueError):
+    """What is wrong with a record. Whoever knows the file and the line turns it into a `UsageError`."""
+
+
+def too_large() -> BadRecord:
+    return BadRecord(f"the record is larger than {format_bytes(MAX_RECORD_BYTES)}; split it")
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """The part of a record to train on: text, or token ids."""
+
+    name: str
+    tokenized: bool
+
+    def missing(self, present: Iterable[str]) -> BadRecord:
+        names = ", ".join(map(repr, sorted(present))) or "none"
+        return BadRecord(f"there is no column {self.name!r} (train_data_columns); the columns are {names}")
+
+    def payload(self, value: object) -> bytes:
+        """A value in the one form that leaves this package: UTF-8, or an array of `TOKEN_ID`."""
+        if value is None or value in ("", b"", []):
+            return b""
+        payload = self._ids(value) if self.tokenized else self._text(value)
+        if len(payload) > MAX_RECORD_BYTES:
+            raise too_large()
+        return payload
+
+    def _text(self, value: object) -> bytes:
+        try:
+            if isinstance(value, str):
+                return value.encode()
+            if isinstance(value, bytes):
+                value.decode()
+                return value
+        except UnicodeError as error:
+            raise not_unicode(error) from None
+        advice = "; for token ids, set tokenize_train_data=false" if isinstance(value, list) else ""
+        raise BadRecord(f"column {self.name!r} holds {value!r:.40}, which is not text{advice}")
+
+    def _ids(self, value: object) -> bytes:
+        if isinstance(value, str | bytes):
+            raise BadRecord("the record is text, but tokenize_train_data=false asks for token ids")
+        if not isinstance(value, list) or set(map(type, value)) != {int}:
+            raise BadRecord(f"column {self.name!r} holds {value!r:.40}, which is not a list of integers")
+        for token in min(value), max(value):
+            if not 0 <= token < 2**31:
+                raise BadRecord(f"{token} is not a token id")
+        return np.array(value, TOKEN_ID).tobytes()
+
+
+def not_unicode(error: UnicodeError) -> BadRecord:
+    return BadRecord(f"the text is not valid Unicode ({error}); save the file as UTF-8")
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordFile:
+    """An examined file. `digest` identifies its contents; `cached` has the sizes of the files in `folder`."""
+
+    name: str
+    column: Column
+    folder: str
+    format: str
+    records: int = 0
+    digest: str = ""
+    cached: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def local_path(self) -> str:
+        return f"{self.folder}/{COPY}" if COPY in self.cached else self.name
+
+    def error(self, number: int, problem: object) -> UsageError:
+        """Blames a line, row or record, counted from 1."""
+        unit = {"parquet": "row", "arrayrecord": "record"}.get(self.format, "line")
+        return UsageError(f"{self.name}, {unit} {number}: {problem}.")
+
+    @contextlib.contextmanager
+    def caching(self, name: str) -> Iterator[BinaryIO]:
+        """Writes a file into the cache folder. It appears whole or not at all, so hosts may race."""
+        os.makedirs(self.folder, exist_ok=True)
+        partial = f"{self.folder}/{name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                self.cached[name] = file.tell()
+            os.replace(partial, f"{self.folder}/{name}")
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(partial)
+
+
+class Record(NamedTuple):
+    """A record as a scan finds it: `raw` is the bytes at `start` from which `payload` was parsed."""
+
+    number: int
+    payload: bytes
+    start: int = 0
+    raw: bytes = b""
+
+
+class Reader(Protocol):
+    """An open file, for one thread."""
+
+    def read(self, index: int) -> bytes:
+        """The payload of a record."""
+
+    def number(self, index: int) -> int:
+        """The line, row or record at which a person would look for it."""
+
+    def close(self) -> None: ...

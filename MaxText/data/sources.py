@@ -1,0 +1,131 @@
+"""Sources: numbered documents, from a set of files or from nothing."""
+
+import bisect
+import collections
+import dataclasses
+import hashlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from ..runtime.errors import UsageError
+from . import formats
+from .tokenizer import Tokenizer
+
+# Shuffling visits every file all the time, and each source of a mixture must leave room for the others.
+_MOST_OPEN_FILES = max(16, os.sysconf("SC_OPEN_MAX") // 32) if hasattr(os, "sysconf") else 64
+_NOTHING = np.empty(0, np.int32)
+
+
+class Source(Protocol):
+    """A Grain random-access source of documents. A document that is filtered out is empty."""
+
+    name: str
+    digest: str
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> np.ndarray: ...
+
+    def close(self) -> None:
+        """Closes what is open. The source stays usable, and can now be pickled."""
+
+
+def parse_mixture(flag: str, text: str) -> list[tuple[str, float]]:
+    """Splits "pattern,weight;pattern,weight". A lone pattern needs no weight."""
+    parts = [part.strip() for part in text.split(";") if part.strip()]
+    if not parts:
+        raise UsageError(f"{flag} is empty. Name some files, or set dataset_type=synthetic.")
+    if len(parts) == 1 and not re.search(r",\s*[-+.\deE]*$", parts[0]):
+        return [(parts[0], 1.0)]
+    mixture = []
+    for part in parts:
+        pattern, _, number = part.rpartition(",")
+        try:
+            weight = float(number)
+        except ValueError:
+            weight = math.nan
+        if not pattern.strip() or not 0 <= weight < math.inf:
+            raise UsageError(f"{flag}: {part!r} is not a pattern, a comma and a weight of 0 or more.")
+        mixture.append((pattern.strip(), weight))
+    if not any(weight for _, weight in mixture):
+        raise UsageError(f"{flag}: every weight is 0.")
+    return mixture
+
+
+class FileSource:
+    """The records of some files, in order, tokenized and between their BOS and EOS."""
+
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[formats.RecordFile],
+        tokenizer: Tokenizer,
+        min_tokens: int,
+        vocab_size: int,
+    ) -> None:
+        self.name = name
+        self._files = [file for file in files if file.records]
+        self.digest = hashlib.sha256("".join(file.digest for file in self._files).encode()).hexdigest()[:16]
+        self._starts = [0, *itertools.accumulate(file.records for file in self._files)]
+        self._tokenizer, self._min_tokens, self._vocab_size = tokenizer, min_tokens, vocab_size
+        self._readers: collections.OrderedDict[int, formats.Reader] = collections.OrderedDict()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        which = bisect.bisect_right(self._starts, index) - 1
+        reader, record = self._reader(which), index - self._starts[which]
+        encoder = self._tokenizer.load()
+        tokens = encoder.encode(reader.read(record))
+        if len(tokens) < self._min_tokens:
+            return _NOTHING
+        parts = [part for part in (encoder.bos, tokens, encoder.eos) if len(part)]
+        document = np.concatenate(parts, dtype=np.int32)
+        if (largest := document.max()) >= self._vocab_size:
+            problem = f"token {largest} is beyond vocab_size={self._vocab_size}"
+            raise self._files[which].error(reader.number(record), problem)
+        return document if len(document) > 1 else _NOTHING  # One token alone has nothing to predict.
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def _reader(self, which: int) -> formats.Reader:
+        if which not in self._readers:
+            if len(self._readers) >= _MOST_OPEN_FILES:
+                self._readers.popitem(last=False)[1].close()
+            self._readers[which] = formats.open_reader(self._files[which])
+        self._readers.move_to_end(which)
+        return self._readers[which]
+
+
+@dataclasses.dataclass
+class SyntheticSource:
+    """Random documents that fill one row each. Low ids are commoner, so there is something to learn."""
+
+    name: str
+    length: int
+    vocab_size: int
+    digest: str = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.digest = f"vocab_size={self.vocab_size}"
+
+    def __len__(self) -> int:
+        return 1 << 40
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        # A hash, unlike NumPy's generators, is certain to give the same values in every version.
+        noise = hashlib.shake_128(f"{self.name}/{index}".encode()).digest(4 * (self.length + 1))
+        uniform = np.frombuffer(noise, "<u4") / 2**32
+        return (uniform * uniform * self.vocab_size).astype(np.int32)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,203 @@
+"""Logical streams: each mixes, shuffles and packs its own share of the documents into rows.
+
+A run has a fixed number of streams. What a stream yields is a pure function of the recipe and of its
+bookmark, so it does not matter which host, process or thread runs it.
+"""
+
+import bisect
+import dataclasses
+import itertools
+import math
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import grain
+import numpy as np
+
+from .sources import Source
+
+FIELDS = ("inputs", "targets", "inputs_position", "inputs_segmentation")
+
+# The fractional parts of the golden ratio and of the square root of 2, in 64 bits.
+_GOLDEN, _ROOT_TWO = 0x9E3779B97F4A7C15, 0x6A09E667F3BCC909
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Everything that decides the rows. `seed` is None for no shuffling, `epochs` for no end."""
+
+    sources: tuple[Source, ...]
+    weights: tuple[float, ...]
+    length: int
+    packing: bool
+    seed: int | None
+    epochs: int | None
+
+    def close(self) -> None:
+        for source in self.sources:
+            source.close()
+
+
+class Bookmark(NamedTuple):
+    """Where one stream is. It holds no tokens, and does not grow with the run."""
+
+    cursors: tuple[int, ...]  # By source: the first document not finished, as epoch * records + index.
+    documents: int = 0  # How many it has finished, which drives the mixing.
+    source: int = 0  # The source of a document that goes on in the next row,
+    offset: int = 0  # and how many of its targets are already out; 0 if there is none.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Which stream fills which row of a batch.
+
+    A batch larger than the number of streams takes several neighbouring rows from each. A smaller one
+    takes one row from the next few, starting at `turn`.
+    """
+
+    streams: int
+    rows: int
+    turn: int = 0
+
+    @property
+    def is_even(self) -> bool:
+        """Whether each stream stays with the same rows, and so with the same hosts, at every step."""
+        return self.rows % self.streams == 0 or self.streams % self.rows == 0
+
+    @property
+    def depth(self) -> int:
+        """How many rows a stream gives to a batch in which it takes part."""
+        return max(1, self.rows // self.streams)
+
+    @property
+    def period(self) -> int:
+        """How many batches it takes to hear from every stream."""
+        return max(1, self.streams // self.rows)
+
+    def stream_of(self, row: int) -> int:
+        return (self.turn + row // self.depth) % self.streams
+
+    def after(self, batches: int) -> "Schedule":
+        return dataclasses.replace(self, turn=(self.turn + batches * self.rows) % self.streams)
+
+    def streams_behind(self, rows: Iterable[int]) -> list[int]:
+        """Every stream that ever fills one of these rows."""
+        firsts = {self.stream_of(row) for row in rows}
+        return sorted((first + i * self.rows) % self.streams for first in firsts for i in range(self.period))
+
+
+def shuffled(index: int, count: int, seed: int) -> int:
+    """Element `index` of a random permutation of range(count), in constant time and memory."""
+    # Grain's index_shuffle is no permutation when `max_index` is a power of two from 2**16 up: it repeats one
+    # index and loses another. So the range is made even, and an index outside ours is shuffled again.
+    while count > 1:
+        index = grain.experimental.index_shuffle(index, max_index=(count - 1) | 1, seed=seed, rounds=4)
+        if index < count:
+            break
+    return index
+
+
+def first_cursor(stream: int, streams: int, records: int, epoch: int = 0) -> int:
+    """The stream's first document in `epoch` or later. From there, it owns every `streams`-th of that epoch.
+
+    The shares rotate from epoch to epoch, so that even unshuffled, every stream meets every record.
+    """
+    index = (stream - epoch) % streams
+    if index >= records:
+        epoch, index = epoch + index - records + 1, records - 1
+    return epoch * records + index
+
+
+def start(recipe: Recipe, stream: int, streams: int) -> Bookmark:
+    return Bookmark(tuple(first_cursor(stream, streams, len(source)) for source in recipe.sources))
+
+
+class Stream:
+    """Stream `number` of `streams`, from a bookmark on."""
+
+    def __init__(self, recipe: Recipe, number: int, streams: int, bookmark: Bookmark) -> None:
+        self._recipe, self._number, self._streams = recipe, number, streams
+        self._cursors = list(bookmark.cursors)
+        self._documents, self._source, self._offset = bookmark[1:]
+        self._tokens: np.ndarray | None = None
+        self._sizes = [len(source) for source in recipe.sources]
+        self._positions = np.arange(recipe.length, dtype=np.int32)
+        self._find_open_sources()
+
+    @property
+    def bookmark(self) -> Bookmark:
+        return Bookmark(
+            tuple(self._cursors), self._documents, self._source if self._offset else 0, self._offset
+        )
+
+    def take(self, count: int) -> np.ndarray:
+        """The next rows, as [count, FIELDS, length]. Once the documents run out, they are all padding."""
+        rows = np.zeros((count, len(FIELDS), self._recipe.length), np.int32)
+        for row in rows:
+            self._fill(*row)
+        return rows
+
+    def _fill(
+        self, inputs: np.ndarray, targets: np.ndarray, positions: np.ndarray, segments: np.ndarray
+    ) -> None:
+        used = segment = 0
+        while used < len(inputs) and (tokens := self._document()) is not None:
+            # Pieces overlap by one token, so that no target is lost where a document is split.
+            piece = tokens[self._offset : self._offset + len(inputs) - used + 1]
+            count, segment = len(piece) - 1, segment + 1
+            span = slice(used, used + count)
+            inputs[span], targets[span] = piece[:-1], piece[1:]
+            positions[span], segments[span] = self._positions[:count], segment
+            used += count
+            self._offset += count
+            if self._offset == len(tokens) - 1:
+                self._documents += 1
+                self._advance()
+            if not self._recipe.packing:
+                break
+
+    def _document(self) -> np.ndarray | None:
+        """The document in progress, or else the next one that passes the filter."""
+        while self._tokens is None:
+            if not self._offset:
+                if not self._open:
+                    return None
+                self._source = self._choose_source()
+            tokens = self._read()
+            if len(tokens):
+                self._tokens = tokens
+            else:
+                self._advance()
+        return self._tokens
+
+    def _choose_source(self) -> int:
+        # Multiples of the golden ratio fall evenly, so the mixture is right even over a few documents.
+        point = (self._documents * _GOLDEN + self._number * _ROOT_TWO) % 2**64 / 2**64
+        return self._open[
+            bisect.bisect_right(self._borders, point * self._borders[-1], hi=len(self._open) - 1)
+        ]
+
+    def _read(self) -> np.ndarray:
+        size, seed = self._sizes[self._source], self._recipe.seed
+        epoch, index = divmod(self._cursors[self._source], size)
+        if seed is not None:
+            index = shuffled(index, size, zlib.crc32(f"{seed}/{epoch}".encode()))
+        return self._recipe.sources[self._source][index]
+
+    def _advance(self) -> None:
+        self._tokens, self._offset = None, 0
+        size = self._sizes[self._source]
+        epoch, index = divmod(self._cursors[self._source], size)
+        if index + self._streams < size:
+            self._cursors[self._source] += self._streams
+        else:
+            self._cursors[self._source] = first_cursor(self._number, self._streams, size, epoch + 1)
+            self._find_open_sources()
+
+    def _find_open_sources(self) -> None:
+        weights, epochs = self._recipe.weights, self._recipe.epochs or math.inf
+        self._open = [
+            i for i, size in enumerate(self._sizes) if weights[i] and self._cursors[i] // size < epochs
+        ]
+        self._borders = list(itertools.accumulate(weights[i] for i in self._open))

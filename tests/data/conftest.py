@@ -1,0 +1,23 @@
+import contextlib
+
+import pytest
+
+from MaxText import data
+from tests.data import samples
+
+
+@pytest.fixture
+def open_batches(tmp_path):
+    """Opens training batches from files and flags, and closes them after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def open_batches(files, sharding=None, make=data.train_batches, **flags):
+            config = samples.configure(tmp_path / "cache", files, **flags)
+            return stack.enter_context(make(config, sharding or samples.sharding()))
+
+        yield open_batches
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return samples.write_jsonl(tmp_path / "corpus.jsonl", samples.texts(300))
