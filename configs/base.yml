@@ -124,7 +124,7 @@ train_data_columns: text
 tokenize_train_data: true
 # bytes (needs vocab_size >= 258), huggingface or sentencepiece.
 tokenizer_type: bytes
-# Where the huggingface or sentencepiece tokenizer is.
+# The huggingface or sentencepiece tokenizer's file, or the folder that holds it.
 tokenizer_path: ""
 # Fill each row with several documents. Attention and the loss respect their borders.
 packing: true
@@ -175,7 +175,8 @@ normalize_embedding_logits: true
 normalization_layer_epsilon: 1e-5
 # The base of the rotary position embedding (Hugging Face's rope_theta).
 rope_max_timescale: 10_000
-# default, or llama3.1, which stretches the long wavelengths and reads the next four flags.
+# default, or llama3.1, which stretches the long wavelengths and reads the next four flags. Both pair a head's
+# features as Hugging Face does; MaxText's own llama3.1 checkpoints interleave them, and do not fit.
 rope_type: default
 # Wavelengths above original/low grow by the scaling factor, and those below original/high stay as they are.
 rope_scaling_factor: 8.0

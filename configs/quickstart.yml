@@ -7,7 +7,7 @@ remat_policy: none
 
 grain_train_files: builtin:pydoc_train
 grain_eval_files: builtin:pydoc_eval
-max_target_length: 64
+max_target_length: 128
 per_device_batch_size: 8
 
 steps: 400

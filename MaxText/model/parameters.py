@@ -66,7 +66,12 @@ def initial_params(config: Config, mesh: Mesh) -> Params:
             decoder |= {f"layers_{i}": jax.tree.unflatten(structure, layer) for i, layer in enumerate(layers)}
         return params
 
-    return jax.jit(draw_all, out_shardings=shardings_of(abstract_params(config, mesh)))()
+    return jax.jit(
+        draw_all,
+        out_shardings=shardings_of(abstract_params(config, mesh)),
+        # This runs once, and on a CPU full optimisation of the generator takes seconds.
+        compiler_options={"xla_backend_optimization_level": 1},
+    )()
 
 
 def _layout(config: Config) -> Params:
