@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -48,6 +49,11 @@ class Options:
     allow_fresh: bool = False
 
 
+class _Prefetcher(grain.experimental.ThreadPrefetchDatasetIterator):
+    def __del__(self) -> None:
+        """Grain closes here, which prints a traceback once Python is shutting down. We close sooner."""
+
+
 class Batches:
     """An iterator of `Batch`es whose position any number of processes can continue.
 
@@ -74,7 +80,8 @@ class Batches:
         self._rows = sorted({row for index in indices if index for row in range(schedule.rows)[index[0]]})
         self._beginning = position.beginning(recipe, schedule, self._rows)
         rows = Rows(recipe, self._beginning, self._rows, options.worker_count)
-        self._prefetcher = grain.experimental.ThreadPrefetchDatasetIterator(rows, options.prefetch)
+        self._prefetcher = _Prefetcher(rows, options.prefetch)
+        weakref.finalize(self, self._prefetcher.close)
         self._hosts_agree = jax.process_count() == 1
 
     def __iter__(self) -> Self:

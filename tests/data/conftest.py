@@ -1,8 +1,10 @@
 import contextlib
+import logging
 
 import pytest
 
 from MaxText import data
+from MaxText.runtime.log import logger
 from tests.data import samples
 
 
@@ -16,6 +18,14 @@ def open_batches(tmp_path):
             return stack.enter_context(make(config, sharding or samples.sharding()))
 
         yield open_batches
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    return caplog
 
 
 @pytest.fixture

@@ -38,8 +38,8 @@ def write_parquet(path, values, column="text"):
     return path
 
 
-def write_records(path, records):
-    writer = ArrayRecordWriter(str(path), "group_size:1")
+def write_records(path, records, options="group_size:1"):
+    writer = ArrayRecordWriter(str(path), options)
     for record in records:
         writer.write(record.encode() if isinstance(record, str) else record)
     writer.close()

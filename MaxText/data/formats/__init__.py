@@ -6,11 +6,13 @@ where the format has none, and a copy of them where they cannot be read in place
 
 import contextlib
 import hashlib
+import io
 import json
 import os
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ...runtime.errors import UsageError
+from ...runtime.log import format_bytes, logger
 from ...runtime.storage import DiskLocation, Location
 from . import arrayrecord, indexed, lines, parquet
 from .records import Column, Reader, RecordFile
@@ -18,6 +20,7 @@ from .records import Column, Reader, RecordFile
 __all__ = ["Column", "Reader", "RecordFile", "examine", "open_reader"]
 
 _CACHE_VERSION = 1
+_LONG_SCAN_BYTES = 1 << 26
 _ARRAYRECORD_MAGIC = bytes.fromhex("83af70d10d884a3f")
 _SUFFIXES = {
     **dict.fromkeys(("jsonl", "json", "ndjson"), "jsonl"),
@@ -39,17 +42,9 @@ def examine(location: Location, file_type: str, column: Column, cache: DiskLocat
                 return known
 
         found = RecordFile(str(location), column, folder.path, _detect(file, location, file_type))
-        if found.format == "arrayrecord":
-            found = arrayrecord.examine(found, file, copy=location.is_bucket)
-        elif found.format == "parquet":
-            found = indexed.build(found, parquet.scan(found, file), copy=True)
-        else:
-            try:
-                text = lines.as_utf8(file)
-                copy = location.is_bucket or text is not file
-                found = indexed.build(found, lines.scan(found, text), copy)
-            except lines.DECOMPRESSION_ERRORS as error:
-                raise UsageError(f"{location} is cut short or damaged: {error}") from None
+        if (size := location.size()) >= _LONG_SCAN_BYTES:
+            logger.info("Indexing %s (%s) in %s", location, format_bytes(size), cache)
+        found = _scan(found, file, remote=location.is_bucket)
     # The summary comes last: it vouches for everything else in the folder.
     facts = {key: getattr(found, key) for key in ("format", "records", "digest", "cached")}
     summary.write_bytes(json.dumps(facts).encode())
@@ -58,6 +53,19 @@ def examine(location: Location, file_type: str, column: Column, cache: DiskLocat
 
 def open_reader(file: RecordFile) -> Reader:
     return arrayrecord.Reader(file) if file.format == "arrayrecord" else indexed.Reader(file)
+
+
+def _scan(found: RecordFile, file: Any, remote: bool) -> RecordFile:
+    if found.format == "arrayrecord":
+        return arrayrecord.examine(found, file, copy=remote)
+    if found.format == "parquet":
+        return indexed.build(found, parquet.scan(found, file), copy=True)
+    try:
+        # A bucket's file has no bounded readline of its own.
+        text = lines.as_utf8(io.BufferedReader(file, 1 << 24) if remote else file)
+        return indexed.build(found, lines.scan(found, text), copy=text is not file)
+    except lines.DECOMPRESSION_ERRORS as error:
+        raise UsageError(f"{found.name} is cut short or damaged: {error}") from None
 
 
 def _version(file: BinaryIO) -> object:

@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import hashlib
 import os
+import re
 import shutil
 from typing import Any, BinaryIO
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from ...runtime.errors import UsageError
+from ...runtime.log import logger
 from .records import COPY, BadRecord, RecordFile
 
 _SAMPLE_BYTES = 1 << 19
@@ -28,6 +30,8 @@ def examine(file: RecordFile, stored: BinaryIO, copy: bool) -> RecordFile:
             local.seek(start)
             digest.update(local.read(_SAMPLE_BYTES))
     with contextlib.closing(Reader(file)) as reader:
+        if (group := re.search(r"group_size:(\d+)", reader.options)) and int(group[1]) > 1:
+            logger.warning("%s has %s, so shuffled reads are slow. Write it with 1.", file.name, group[0])
         if reader.count:
             reader.read(0)  # A wrong column shows in the first record.
         return dataclasses.replace(file, records=reader.count, digest=digest.hexdigest())
@@ -48,7 +52,9 @@ class Reader:
         except RuntimeError as error:
             raise UsageError(f"{file.name} is cut short or damaged: {error}") from None
         self.count: int = self._reader.num_records()
-        self._holds_examples = self.count > 0 and bool(_features(self._raw(0)))
+        self.options: str = self._reader.writer_options_string() or ""
+        first = next(filter(None, map(self._raw, range(self.count))), b"")
+        self._holds_examples = bool(_features(first))
 
     def read(self, index: int) -> bytes:
         raw = self._raw(index)

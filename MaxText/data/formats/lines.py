@@ -1,6 +1,5 @@
 """Plain text and JSON Lines: one record a line, blank lines aside."""
 
-import bz2
 import codecs
 import gzip
 import io
@@ -14,8 +13,13 @@ from typing import Any, BinaryIO
 from . import records
 from .records import BadRecord, Record, RecordFile
 
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh91AY": bz2, b"\xfd7zXZ\0": lzma}
-_UNSUPPORTED = {b"\x28\xb5\x2f\xfd": "compressed with zstd", b"PK\x03\x04": "a zip archive"}
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ\0": lzma}
+DECOMPRESSION_ERRORS = (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error)
+_UNSUPPORTED = {
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"BZh91AY&SY": "compressed with bzip2",
+    b"PK\x03\x04": "a zip archive",
+}
 # UTF-32 first: its little-endian mark begins with that of UTF-16.
 _WIDE_ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -52,16 +56,16 @@ def as_utf8(file: BinaryIO) -> BinaryIO:
     return file
 
 
-def scan(file: RecordFile, text: BinaryIO) -> Iterator[Record]:
+def scan(file: RecordFile, text: Any) -> Iterator[Record]:
     """Parses every line now, since mending a file in the middle of a run would make it another dataset."""
     end = 0
     for number in itertools.count(1):
         try:
+            if number == 1:
+                _check_is_text(text.peek(_SNIFF_BYTES))
             line = text.readline(records.MAX_RECORD_BYTES + 2)
             if not line:
                 return
-            if number == 1:
-                _check_is_text(line)
             start, end = end, end + len(line)
             if line.startswith(codecs.BOM_UTF8):  # On any line: files get concatenated.
                 start, line = start + 3, line[3:]
@@ -94,13 +98,9 @@ def parse(file: RecordFile, line: bytes) -> bytes:
     return file.column.payload(fields[file.column.name])
 
 
-def _check_is_text(first_line: bytes) -> None:
+def _check_is_text(head: bytes) -> None:
     for magic, kind in _UNSUPPORTED.items():
-        if first_line.startswith(magic):
+        if head.startswith(magic):
             raise BadRecord(f"the file is {kind}; unpack it, or compress it with gzip")
-    if b"\0" in first_line[:_SNIFF_BYTES]:
+    if head.count(0) > len(head) / 8:
         raise BadRecord("the file is binary, or UTF-16 with no byte order mark; save it as UTF-8")
-
-
-# What the decompressors raise for a cut or damaged file, besides a plain OSError.
-DECOMPRESSION_ERRORS = (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error)

@@ -96,7 +96,7 @@ class RecordFile:
 
     @contextlib.contextmanager
     def caching(self, name: str) -> Iterator[BinaryIO]:
-        """Writes a file into the cache folder. It appears whole or not at all, so hosts may race."""
+        """Writes a file in `folder` and adds it to `cached`. It appears whole, so hosts may race."""
         os.makedirs(self.folder, exist_ok=True)
         partial = f"{self.folder}/{name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
         try:
