@@ -26,8 +26,8 @@ class Membership:
 
 def detect(env: Environment, has_tpu: bool = False) -> Membership | None:
     """The job to join, or None for a process on its own. What the user set wins over what a scheduler set."""
-    env = {name: value.strip() for name, value in env.items() if value.strip()}
-    found = _from_jax(env) or from_nodes(env) or _from_open_mpi(env) or _from_slurm(env)
+    env = _without_blanks(env)
+    found = _from_jax(env) or _from_nodes(env) or _from_open_mpi(env) or _from_slurm(env)
     if not found and "JAX_COORDINATOR_ADDRESS" in env and not has_tpu:
         _require(env, "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
     if not found and has_tpu:
@@ -57,8 +57,9 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def from_nodes(env: Environment) -> Membership | None:
-    """MaxText's GPU variables, which describe one process a node."""
+def describe_node(env: Environment) -> tuple[str, int, int] | None:
+    """The coordinator, the number of nodes and this node's rank, from MaxText's GPU variables."""
+    env = _without_blanks(env)
     if not {"NNODES", "JAX_COORDINATOR_IP"} & env.keys() and env.get("NODE_RANK", "0") == "0":
         return None
     if env.get("NNODES") == "1" and env.get("NODE_RANK", "0") == "0":
@@ -68,7 +69,7 @@ def from_nodes(env: Environment) -> Membership | None:
     else:
         _require(env, "NNODES", "NODE_RANK", "JAX_COORDINATOR_IP", "JAX_COORDINATOR_PORT")
     count, rank = _count_and_rank(env, "NNODES", "NODE_RANK")
-    return Membership("NNODES", count, rank, _coordinator(env, env.get("JAX_COORDINATOR_IP", "")))
+    return _coordinator(env, env.get("JAX_COORDINATOR_IP", "")), count, rank
 
 
 def _from_jax(env: Environment) -> Membership | None:
@@ -79,6 +80,13 @@ def _from_jax(env: Environment) -> Membership | None:
     _require(env, "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
     count, rank = _count_and_rank(env, "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
     return Membership("JAX_NUM_PROCESSES", count, rank, _coordinator(env))
+
+
+def _from_nodes(env: Environment) -> Membership | None:
+    if not (node := describe_node(env)):
+        return None
+    coordinator, count, rank = node
+    return Membership("NNODES", count, rank, coordinator)
 
 
 def _from_open_mpi(env: Environment) -> Membership | None:
@@ -141,6 +149,10 @@ def _own_device(env: Environment, local_rank: str) -> int | None:
     visible = env.get("CUDA_VISIBLE_DEVICES")
     bound = "SLURM_GPUS_PER_TASK" in env or (visible is not None and "," not in visible)
     return None if bound or "JAX_LOCAL_DEVICE_IDS" in env else _number(env, local_rank)
+
+
+def _without_blanks(env: Environment) -> Environment:
+    return {name: value.strip() for name, value in env.items() if value.strip()}
 
 
 def _require(env: Environment, *names: str) -> None:
