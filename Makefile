@@ -1,0 +1,43 @@
+# make train [ARGS="steps=800"]   train a tiny model; run it again and it resumes
+# make test                       lint, and run the tests
+# make soak [ARGS=...]            kill and resume a job over and over
+#
+# Each target first installs what it needs into .venv. PYTHON chooses the interpreter for a new .venv.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# pip compiles what it installs. Without bytecode, every process of a job would compile JAX's source anew.
+INSTALL := $(BIN)/python -m pip install --quiet --compile
+
+.PHONY: train test lint soak setup
+
+# $(value) hands ARGS to the shell as it was typed, without make's own expansion.
+unexport ARGS
+train: $(VENV)/.core
+	$(BIN)/python -m MaxText.train configs/quickstart.yml $(value ARGS)
+
+test: lint
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR .ci/run $$(find end_to_end -name '*.sh')
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.soak $(value ARGS)
+
+setup: $(VENV)/.core
+
+$(VENV)/.core: requirements.txt setup.py
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed, as in: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(INSTALL) --editable '.[dev]'
+	@touch $@
