@@ -89,8 +89,8 @@ class Schedule:
 
 def shuffled(index: int, count: int, seed: int) -> int:
     """Element `index` of a random permutation of range(count), in constant time and memory."""
-    # Grain's index_shuffle is no permutation when `max_index` is a power of two from 2**16 up: it repeats one
-    # index and loses another. So the range is made even, and an index outside ours is shuffled again.
+    # Grain's index_shuffle loses one index and repeats another when `max_index` is 2**16, 2**18, and so on.
+    # So it is given an odd one, and a result outside our range is shuffled again.
     while count > 1:
         index = grain.experimental.index_shuffle(index, max_index=(count - 1) | 1, seed=seed, rounds=4)
         if index < count:
