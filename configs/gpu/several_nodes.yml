@@ -1,0 +1,9 @@
+# Several GPU nodes. GPUs that share NVLink, usually a node's, report as a slice and hold a copy of the state.
+base_config: one_node.yml
+
+base_output_directory: ""  # a folder that all nodes share, or gs://BUCKET/FOLDER
+global_batch_size: 256
+
+dcn_data_parallelism: -1
+# All processes share the reading and exchange the pieces, so the file system serves each byte once.
+checkpoint_restore_mode: striped

@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# Runs the trainer on every worker of a TPU VM, a pod or a multislice queued resource that already exists.
+#
+#   launch_gcloud.sh [start] OPTIONS CONFIG.yml [key=value ...]   ship this checkout, install, start detached
+#   launch_gcloud.sh logs OPTIONS                                 follow the log until the job ends
+#   launch_gcloud.sh stop OPTIONS                                 save a checkpoint and stop
+#   launch_gcloud.sh test OPTIONS --output gs://BUCKET/FOLDER     run the acceptance test there
+#
+#   --tpu NAME               a TPU VM or a pod, or
+#   --queued-resource NAME   all slices of a queued resource
+#   --zone ZONE              required
+#   --project PROJECT        default: gcloud's own
+#   --max-restarts R         restarts after failures and preemption notices (default 20)
+#   --python PATH            a Python on the workers that has the dependencies; then nothing is installed
+#   --dry-run                print the settings and the commands, and do nothing
+
+opt_tpu='' opt_queued_resource='' opt_zone='' opt_project='' opt_max_restarts=20 opt_python='' opt_output=''
+# shellcheck source=../lib.sh
+source "$(dirname "$0")/../lib.sh"
+parse_options "$@"
+
+action=start
+case ${arguments[0]:-} in
+  start | logs | stop | test) action=${arguments[0]} arguments=("${arguments[@]:1}") ;;
+esac
+[[ $action == start || ${#arguments[@]} == 0 ]] || die "$action takes only options, not ${arguments[0]}."
+[[ $action == test || -z $opt_output ]] || die "--output is for test; a run has base_output_directory."
+[[ -z $opt_tpu || -z $opt_queued_resource ]] || die "Give --tpu or --queued-resource, not both."
+[[ -n $opt_tpu$opt_queued_resource ]] || die "Missing: --tpu or --queued-resource. See --help."
+require_options zone
+require_numbers 0 max-restarts
+require_program gcloud
+
+name=$opt_tpu$opt_queued_resource
+kind=tpu-vm
+everywhere=(--worker=all "--zone=$opt_zone")
+[[ -z $opt_queued_resource ]] || kind=queued-resources everywhere+=(--node=all)
+[[ -z $opt_project ]] || everywhere+=("--project=$opt_project")
+
+on_all_workers() {
+  run gcloud compute tpus "$kind" ssh "$name" "${everywhere[@]}" \
+    "--command=bash maxtext-worker.sh$(printf ' %q' "$@")"
+}
+
+# Installing is a round of its own, so that no worker waits to join the job while another still downloads.
+ship_and_install() {
+  stage_code
+  COPYFILE_DISABLE=1 tar -C "$scratch/code" -czf "$scratch/maxtext-code.tar.gz" .
+  cp "$REPOSITORY/end_to_end/tpu/worker.sh" "$scratch/maxtext-worker.sh"
+  run gcloud compute tpus "$kind" scp "$scratch/maxtext-code.tar.gz" "$scratch/maxtext-worker.sh" "$name:" \
+    "${everywhere[@]}"
+  on_all_workers install "$opt_python"
+}
+
+make_scratch
+case $action in
+  start)
+    stage_config
+    ship_and_install
+    on_all_workers start "$opt_python" "$opt_max_restarts"
+    $dry_run || echo "Started. With the same options, 'logs' follows the job and 'stop' saves and stops it."
+    ;;
+  test)
+    require_options output
+    ship_and_install
+    on_all_workers accept "$opt_python" "$opt_output"
+    ;;
+  logs | stop) on_all_workers "$action" ;;
+esac

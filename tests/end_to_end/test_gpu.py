@@ -1,0 +1,50 @@
+import signal
+
+from tests.support.scripts import AWKWARD, PRINT_RUN_NAME, RESUMED, assert_resumed_without_a_gap, run_names
+
+SLURM = ["gpu/launch_slurm.sh", "--time=60"]
+TIME_IS_NEARLY_UP, SCANCEL = signal.SIGUSR1, signal.SIGUSR2
+
+
+def test_a_slurm_job_saves_before_its_time_limit_requeues_and_stays_cancelled(cluster):
+    run = [*cluster.tiny_run("gpu/several_nodes.yml"), "num_slices=2"]
+    with cluster.start(*SLURM, "--nodes=2", "--gpus-per-node=1", *run) as job:
+        job.wait_for(r"^\[0\] step +2\b")
+        job.signal(0, TIME_IS_NEARLY_UP)
+        job.wait_for(RESUMED)
+        job.signal(0, SCANCEL)
+        (result,) = job.wait()
+    assert result.returncode == 75
+    assert result.stdout.count("Requeuing job 7.") == 1
+    assert_resumed_without_a_gap(cluster, result.stdout)
+
+
+def test_awkward_values_reach_a_process_for_each_gpu_of_each_node(cluster):
+    cluster.use_trainer(PRINT_RUN_NAME + "print('on GPU', os.environ['JAX_LOCAL_DEVICE_IDS'])")
+    result = cluster.run(*SLURM, "--nodes=2", "--gpus-per-node=2", "quickstart.yml", AWKWARD)
+    assert run_names(result.stdout) == [AWKWARD] * 4
+    places = sorted(line for line in result.stdout.splitlines() if "on GPU" in line)
+    assert places == ["[0] on GPU 0", "[1] on GPU 1", "[2] on GPU 0", "[3] on GPU 1"]
+    assert not list(cluster.folder.rglob("hacked"))
+
+
+def test_status_2_is_neither_restarted_nor_requeued(cluster):
+    cluster.use_trainer("print('launch', launch); sys.exit(2)")
+    result = cluster.run(*SLURM, "--gpus-per-node=1", "quickstart.yml")
+    assert (result.returncode, result.stdout.count("] launch")) == (2, 1)
+
+
+def test_requeues_come_to_an_end(cluster):
+    cluster.use_trainer("print('launch', launch); sys.exit(75)")
+    result = cluster.run(
+        *SLURM, "--gpus-per-node=1", "--max-restarts=0", "--max-requeues=2", "quickstart.yml"
+    )
+    assert (result.returncode, result.stdout.count("] launch")) == (75, 3)
+    assert "all 2 requeues are used up" in result.stderr
+
+
+def test_a_node_on_its_own_uses_the_visible_gpus(cluster):
+    cluster.use_trainer("print('one of', os.environ['JAX_NUM_PROCESSES'])")
+    cluster.env["CUDA_VISIBLE_DEVICES"] = "2,5,7"
+    result = cluster.run("gpu/launch_node.sh", "quickstart.yml")
+    assert (result.returncode, result.stdout.count("one of 3")) == (0, 3)
