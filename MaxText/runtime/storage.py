@@ -7,6 +7,7 @@ Failures are `OSError`s on both kinds of storage.
 import abc
 import contextlib
 import dataclasses
+import errno
 import functools
 import glob
 import os
@@ -111,6 +112,10 @@ class Location(abc.ABC):
         """Deletes the file, or the folder with all in it. It is no error if there is none."""
 
     @abc.abstractmethod
+    def remove_file(self) -> None:
+        """As `remove`, for what is known to be a file."""
+
+    @abc.abstractmethod
     def copy_to(self, target: Self) -> None:
         """Copies a file within the same storage; a bucket does so on the server."""
 
@@ -181,19 +186,27 @@ class DiskLocation(Location):
         self.parent.sync()
 
     def remove(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.isdir(self.path) and not os.path.islink(self.path):
+        if os.path.isdir(self.path) and not os.path.islink(self.path):
+            with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self.path)
-            else:
-                os.remove(self.path)
+        else:
+            self.remove_file()
+
+    def remove_file(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(self.path)
 
     def copy_to(self, target: Self) -> None:
         target.parent.make_folder()
         shutil.copyfile(self.path, target.path)
 
     def kvstore_spec(self) -> dict[str, Any]:
-        # No two writers share a file name, so TensorStore needs no locks, which many cluster file systems lack.
+        # No two writers share a file name, so we can do without locks, which many cluster file systems lack.
         return {"driver": "file", "path": f"{self.path}/", "file_io_locking": {"mode": "none"}}
+
+    def folders(self) -> list[Self]:
+        """This folder and all below it."""
+        return [type(self)(folder.replace(os.sep, "/")) for folder, _, _ in os.walk(self.path)]
 
     def rename(self, target: Self) -> None:
         """Moves a file or folder in one step, durably."""
@@ -208,6 +221,9 @@ class DiskLocation(Location):
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts have nothing to sync
+                raise
         finally:
             os.close(descriptor)
 
@@ -288,9 +304,12 @@ class BucketLocation(Location):
 
     def remove(self) -> None:
         # By exact name: gcsfs's recursive removal reads brackets as a pattern.
-        for path in [f"{self.path}/{name}" for name in self.files()] or [self.path]:
-            with contextlib.suppress(FileNotFoundError), self._client() as client:
-                client.rm_file(path)
+        for file in [self / name for name in self.files()] or [self]:
+            file.remove_file()
+
+    def remove_file(self) -> None:
+        with contextlib.suppress(FileNotFoundError), self._client() as client:
+            client.rm_file(self.path)
 
     def copy_to(self, target: Self) -> None:
         with self._client() as client:
