@@ -1,0 +1,165 @@
+"""Carrying out a restore plan: read, check, exchange, assemble."""
+
+import functools
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from ..runtime import threads
+from ..runtime.agreement import Channel, Progress
+from ..runtime.errors import StorageError, UsageError
+from ..runtime.mesh import process_slices
+from .assembly import Assembly
+from .checkpoint import Checkpoint
+from .exchange import Exchange, has_collectives
+from .options import Options
+from .pump import Pump
+from .restore_plan import Need, Piece, Plan, Round, plan_restore
+from .tiling import Box, Index, cut, overlaps, whole
+
+_ROUND_BYTES = (32 * 2**20, 512 * 2**20)
+_FEWEST_ROUNDS = 8
+
+
+def check_mode(options: Options, channel: Channel) -> None:
+    if options.checkpoint_restore_mode != "direct" and channel.process_count > 1 and not has_collectives():
+        raise UsageError(
+            f"checkpoint_restore_mode={options.checkpoint_restore_mode} needs collectives, and XLA's CPU "
+            "collectives are off. Use direct, or set jax_cpu_collectives_implementation to gloo."
+        )
+
+
+class ArrayReader:
+    """Fills `assemblies` from a checkpoint. Planning is local; `run` needs all processes."""
+
+    def __init__(
+        self, channel: Channel, source: Checkpoint, assemblies: Sequence[Assembly], options: Options
+    ) -> None:
+        self._channel, self._source, self._assemblies = channel, source, assemblies
+        self._progress = Progress()
+        # A read is held twice, by TensorStore and by us, and two streams of them may run.
+        thread_count = 64 if source.location.is_bucket else min(32, 2 * (os.cpu_count() or 1))
+        memory = min(options.memory_cap // 8, thread_count * 8 * 2**20)
+        self._pump = Pump(memory, thread_count, options.checkpoint_timeout_seconds, self._progress)
+        self._plan = self._make_plan(options)
+        if self._plan.rounds and not has_collectives():
+            raise StorageError(
+                "Its pieces would have to travel between hosts, and XLA's CPU collectives are off."
+            )
+
+    def _make_plan(self, options: Options) -> Plan:
+        mode, members = options.checkpoint_restore_mode, self._channel.members
+        readers = members
+        if mode == "single_slice" and len(members) > 1:
+            readers = tuple(process_slices(options.num_slices)[0])
+        needs, read_once = [], mode != "direct"
+        for assembly in self._assemblies:
+            leaf = assembly.stored
+            holders = self._source.holders(leaf)
+            read_once &= holders is None  # a host's own disk is nearer than any other host
+            holders = holders or whole(readers, len(leaf.shape))
+            needs.append(
+                Need(leaf.shape, leaf.numpy_dtype.itemsize, leaf.chunk_shape, assembly.tiling, holders)
+            )
+        # Several rounds, so that reading overlaps the exchange. A round is held up to six times: this one and
+        # the next as they were read, a slot going out, and a slot coming in on the device and twice
+        # on the host.
+        share = sum(assembly.stored.nbytes // len(assembly.tiling.groups) for assembly in self._assemblies)
+        round_bytes = int(np.clip(share // _FEWEST_ROUNDS, *_ROUND_BYTES))
+        return plan_restore(
+            needs, self._channel.process, read_once, max(1, min(round_bytes, options.memory_cap // 12))
+        )
+
+    def run(self, phase: str) -> None:
+        plan, progress = self._plan, self._progress
+        progress.total_bytes = sum(
+            len(own) * a.stored.chunk_bytes for own, a in zip(plan.own, self._assemblies, strict=True) if own
+        )
+        progress.total_bytes += sum(
+            self._chunk_bytes(key) for round_ in plan.rounds for key in self._to_read(round_)
+        )
+        own = threads.submit(self._read_own)
+        exchange = Exchange(plan.routes) if plan.rounds else None
+        reads: dict[int, Future[dict[int, np.ndarray]]] = {}
+
+        def advance(number: int, progress: Progress) -> None:
+            """Reads round `number` while the one before it is exchanged."""
+            if number < len(plan.rounds):
+                reads[number] = threads.submit(self._read_round, plan.rounds[number])
+            if exchange and number > 0:
+                held = reads.pop(number - 1).result()
+                exchange.run(plan.rounds[number - 1].route_bytes, held, progress.advance)
+                self._paste_round(plan.rounds[number - 1], held)
+            if own.done() or number == len(plan.rounds):
+                own.result()
+            if number in reads:
+                reads[number].result()
+
+        # The vote between rounds means that nobody enters a collective before all have their bytes.
+        for number in range(len(plan.rounds) + 1):
+            self._channel.run(phase, functools.partial(advance, number), progress=progress)
+
+    def _chunk_bytes(self, key: tuple[int, Index]) -> int:
+        return self._assemblies[key[0]].stored.chunk_bytes
+
+    def _read(self, keys: list[tuple[int, Index]]) -> list[np.ndarray]:
+        return self._source.read_chunks([(self._assemblies[need].stored, chunk) for need, chunk in keys])
+
+    def _boxes(self, need: int, chunk: Index) -> dict[Index, tuple[Box, Box]]:
+        assembly = self._assemblies[need]
+        return overlaps(assembly.stored.shape, assembly.stored.chunk_shape, chunk, assembly.cell_shape)
+
+    def _read_own(self) -> None:
+        def read(keys: list[tuple[int, Index]]) -> None:
+            for (need, chunk), data in zip(keys, self._read(keys), strict=True):
+                boxes = self._boxes(need, chunk)
+                cells = self._plan.own[need][chunk]
+                self._assemblies[need].paste(
+                    [(cell, boxes[cell][1], cut(data, boxes[cell][0])) for cell in cells]
+                )
+
+        keys = ((need, chunk) for need, own in enumerate(self._plan.own) for chunk in own)
+        self._pump.run(((self._chunk_bytes(key), key) for key in keys), read)
+
+    def _to_read(self, round_: Round) -> dict[tuple[int, Index], list[tuple[int, int, Piece]]]:
+        """This process's chunks of a round, each with its pieces and their (route, offset)."""
+        found: dict[tuple[int, Index], list[tuple[int, int, Piece]]] = {}
+        for route, pieces in round_.pieces.items():
+            if self._plan.routes[route].reader == self._channel.process:
+                offset = 0
+                for piece in pieces:
+                    found.setdefault((piece.need, piece.chunk), []).append((route, offset, piece))
+                    offset += piece.nbytes
+        return found
+
+    def _read_round(self, round_: Round) -> dict[int, np.ndarray]:
+        wanted = self._to_read(round_)
+        routes = {route for pieces in wanted.values() for route, _, _ in pieces}
+        held = {route: np.empty(round_.route_bytes[route], np.uint8) for route in routes}
+
+        def read(keys: list[tuple[int, Index]]) -> None:
+            for key, data in zip(keys, self._read(keys), strict=True):
+                for route, offset, piece in wanted[key]:
+                    part = cut(data, self._boxes(*key)[piece.cell][0])
+                    held[route][offset : offset + piece.nbytes].view(part.dtype).reshape(part.shape)[...] = (
+                        part
+                    )
+
+        self._pump.run(((self._chunk_bytes(key), key) for key in sorted(wanted)), read)
+        return held
+
+    def _paste_round(self, round_: Round, held: dict[int, np.ndarray]) -> None:
+        for route, pieces in round_.pieces.items():
+            if self._channel.process not in self._plan.routes[route].receivers:
+                continue
+            offset = 0
+            for piece in pieces:
+                assembly, box = (
+                    self._assemblies[piece.need],
+                    self._boxes(piece.need, piece.chunk)[piece.cell][1],
+                )
+                data = held[route][offset : offset + piece.nbytes].view(assembly.stored.numpy_dtype)
+                assembly.paste([(piece.cell, box, data.reshape([span.stop - span.start for span in box]))])
+                offset += piece.nbytes

@@ -1,0 +1,126 @@
+"""Regular grids over an array: the shards of a sharding, the chunks in storage, and where they overlap."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .tree import Shape
+
+Index = tuple[int, ...]
+Box = tuple[slice, ...]
+Group = tuple[int, ...]
+"""Process indices, sorted."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tiling:
+    """A grid of cells, each with the processes that hold it. Compared by identity, and so a cheap
+    cache key."""
+
+    holders: np.ndarray
+    """For each cell, an index into `groups`."""
+    groups: tuple[Group, ...]
+
+    @classmethod
+    def of(cls, grid: Shape, holders: Mapping[Index, set[int]]) -> "Tiling":
+        numbers: dict[Group, int] = {}
+        cells = [tuple(sorted(holders.get(cell, ()))) for cell in indices(grid)]
+        flat = [numbers.setdefault(group, len(numbers)) for group in cells]
+        return cls(np.array(flat, np.int64).reshape(grid), tuple(numbers))
+
+    @property
+    def grid(self) -> Shape:
+        return self.holders.shape
+
+    @functools.cached_property
+    def _counts(self) -> collections.Counter[int]:
+        counts: collections.Counter[int] = collections.Counter()
+        for group, cells in zip(self.groups, np.bincount(self.holders.ravel()).tolist(), strict=True):
+            counts.update(dict.fromkeys(group, cells))
+        return counts
+
+    def count_held(self, process: int) -> int:
+        return self._counts[process]
+
+    def cell_shape(self, shape: Shape) -> Shape:
+        return tuple(max(1, size // count) for size, count in zip(shape, self.grid, strict=True))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Placement:
+    """What a sharding means for arrays of one rank, whatever their shape."""
+
+    tiling: Tiling
+    cell_of: Mapping[Any, Index]
+    """By device."""
+    digest: int
+    """Equal on two processes if they put the same cells on the same devices."""
+
+
+@functools.lru_cache(maxsize=4096)
+def placement(sharding: Any, rank: int) -> Placement:
+    # Every way to split divides the number of devices, so one probe serves all shapes.
+    size = sharding.num_devices
+    probe = (size,) * rank
+    shard = sharding.shard_shape(probe)
+    cell_of = {
+        device: tuple((part.start or 0) // width for part, width in zip(box, shard, strict=True))
+        for device, box in sharding.devices_indices_map(probe).items()
+    }
+    holders: dict[Index, set[int]] = {}
+    for device, cell in cell_of.items():
+        holders.setdefault(cell, set()).add(device.process_index)
+    digest = zlib.crc32(repr(sorted((device.id, cell) for device, cell in cell_of.items())).encode())
+    return Placement(Tiling.of(tuple(size // width for width in shard), holders), cell_of, digest)
+
+
+@functools.lru_cache(maxsize=256)
+def whole(group: Group, rank: int) -> Tiling:
+    """One cell, which all of `group` hold."""
+    return Tiling(np.zeros((1,) * rank, np.int64), (group,))
+
+
+def cut(array: np.ndarray, box: Box) -> np.ndarray:
+    """A view of a box. Plain indexing would turn an array with no axes into a scalar."""
+    return array[box] if box else array
+
+
+def grid_of(shape: Shape, tile: Shape) -> Shape:
+    return tuple(-(-size // width) for size, width in zip(shape, tile, strict=True))
+
+
+def indices(grid: Shape) -> Iterator[Index]:
+    return itertools.product(*map(range, grid))
+
+
+def box_of(shape: Shape, tile: Shape, index: Index) -> Box:
+    """The part of the array that a tile covers; at the far edges it is smaller than the tile."""
+    return tuple(
+        slice(at * width, min((at + 1) * width, size))
+        for size, width, at in zip(shape, tile, index, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=16384)
+def overlaps(
+    shape: Shape, chunk_shape: Shape, chunk: Index, cell_shape: Shape
+) -> dict[Index, tuple[Box, Box]]:
+    """The cells that a chunk touches, each with the common piece as a box in the chunk and in the cell."""
+    axes = []
+    for part, width in zip(box_of(shape, chunk_shape, chunk), cell_shape, strict=True):
+        axis = []
+        for cell in range(part.start // width, -(-part.stop // width)):
+            start, stop = max(part.start, cell * width), min(part.stop, (cell + 1) * width)
+            in_cell = slice(start - cell * width, stop - cell * width)
+            axis.append((cell, slice(start - part.start, stop - part.start), in_cell))
+        axes.append(axis)
+    return {
+        tuple(part[0] for part in piece): (tuple(part[1] for part in piece), tuple(part[2] for part in piece))
+        for piece in itertools.product(*axes)
+    }

@@ -1,0 +1,78 @@
+"""Our zarr3 encoding: raw little-endian bytes, optionally zstd, then a CRC-32C that every reader checks."""
+
+import functools
+import json
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import zstandard
+
+from ..runtime.errors import DamageError
+from .tiling import Index
+from .tree import Leaf, Shape
+
+_WIDER_TYPES = {"uint2": "uint8", "uint4": "uint8"}  # TensorStore lacks these; the bytes are the same
+_ZSTD_LEVEL = 3
+
+
+def checksum(data: bytes | np.ndarray) -> int:
+    """The CRC-32C of bytes, or of an array's elements in C order."""
+    return google_crc32c.value(data if isinstance(data, bytes) else _raw(data))
+
+
+def _raw(array: np.ndarray) -> Any:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def chunk_key(leaf: Leaf, index: Index) -> str:
+    return "/".join([leaf.name, "c", *map(str, index)])
+
+
+def header_key(leaf: Leaf) -> str:
+    return f"{leaf.name}/zarr.json"
+
+
+def header(leaf: Leaf, compressed: bool) -> bytes:
+    """The array's zarr.json."""
+    return _header(leaf.shape, leaf.chunk_shape, _WIDER_TYPES.get(leaf.dtype, leaf.dtype), compressed)
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(shape: Shape, chunk_shape: Shape, dtype: str, compressed: bool) -> bytes:
+    zstd = (
+        [{"name": "zstd", "configuration": {"level": _ZSTD_LEVEL, "checksum": False}}] if compressed else []
+    )
+    fill: Any = False if dtype == "bool" else [0, 0] if "complex" in dtype else 0
+    content = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_key_encoding": {"name": "default"},
+        "fill_value": fill,
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, *zstd, {"name": "crc32c"}],
+    }
+    return json.dumps(content, separators=(",", ":")).encode()
+
+
+def encode(chunk: np.ndarray, compressed: bool) -> bytes:
+    body = zstandard.compress(_raw(chunk), _ZSTD_LEVEL) if compressed else _raw(chunk)
+    return b"".join((body, google_crc32c.value(body).to_bytes(4, "little")))
+
+
+def decode(stored: bytes, leaf: Leaf, compressed: bool) -> np.ndarray:
+    """A whole chunk, edge padding included."""
+    body: Any = np.frombuffer(stored, np.uint8)[:-4]
+    if google_crc32c.value(body).to_bytes(4, "little") != stored[-4:]:
+        raise DamageError("its checksum does not match")
+    nbytes = leaf.chunk_bytes
+    try:
+        if compressed and zstandard.frame_content_size(body) == nbytes:
+            body = np.frombuffer(zstandard.decompress(body), np.uint8)
+    except zstandard.ZstdError as error:
+        raise DamageError(str(error)) from error
+    if len(body) != nbytes:
+        raise DamageError(f"it has {len(body)} bytes instead of {nbytes}")
+    return body.view(leaf.numpy_dtype).reshape(leaf.chunk_shape)
