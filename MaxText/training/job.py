@@ -1,0 +1,105 @@
+"""One process's life around the loop: reading the config, joining the job, and leaving it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from .. import checkpointing, data, model, pyconfig
+from ..runtime import preemption
+from ..runtime.agreement import Channel
+from ..runtime.errors import CheckpointError
+from ..runtime.failure import FailureWatch
+from ..runtime.log import log_to_console, logger
+from ..runtime.mesh import create_mesh
+from ..runtime.storage import locate
+from .metrics import Metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    config: pyconfig.Config
+    mesh: jax.sharding.Mesh
+    abstract_state: Any
+    batch_sharding: jax.sharding.NamedSharding
+    batches: data.Batches
+    manager: checkpointing.CheckpointManager
+    metrics: Metrics
+
+
+def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
+    """Returns `train`'s exit status. An error on any process is printed by all, and ends all with
+    its status."""
+    log_to_console()
+    with contextlib.ExitStack() as outer:
+        try:
+            config = pyconfig.initialize(arguments)
+            if config.enable_checkpointing and config.enable_autocheckpoint:
+                outer.enter_context(preemption.listening(ctrl_c=True))
+            _join(config)
+        except CheckpointError as error:
+            logger.error("%s", error)
+            return error.exit_status
+        watch = FailureWatch()
+        # Only what must not be lost is closed after a failure: a running save, and the metrics.
+        precious = contextlib.ExitStack()
+        watch.clean_up = precious.close
+        try:
+            farewell = Channel(config.checkpoint_timeout_seconds)
+            status = train(_set_up(config, precious, outer))
+            precious.close()
+            farewell.run("finishing", lambda _: None)
+            watch.dismiss()
+        except (Exception, KeyboardInterrupt) as error:
+            watch.fail(error)
+        return status
+
+
+def _join(config: pyconfig.Config) -> None:
+    if config.jax_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(locate(config.jax_cache_dir)))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    checkpointing.initialize_distributed(
+        config.hardware, config.jax_distributed_initialization_timeout, config.jax_heartbeat_timeout_seconds
+    )
+    log_to_console(quiet=jax.process_index() > 0)
+
+
+def _set_up(config: pyconfig.Config, precious: contextlib.ExitStack, others: contextlib.ExitStack) -> Job:
+    """What can refuse the config comes first: a launch that cannot run must not take the folder
+    from one that does."""
+    ici = (config.ici_data_parallelism, config.ici_fsdp_parallelism, config.ici_tensor_parallelism)
+    dcn = (config.dcn_data_parallelism, config.dcn_fsdp_parallelism, config.dcn_tensor_parallelism)
+    mesh = create_mesh(ici, dcn, config.num_slices)
+    abstract, options = model.abstract_state(config, mesh), checkpointing.Options.from_flags(config)
+    checkpointing.validate_sharding(
+        abstract, options, abstract["params"], ways=mesh.size // mesh.shape["data"]
+    )
+    rows = config.global_batch(jax.device_count())
+    sharding = model.batch_sharding(mesh, rows)
+    batches = others.enter_context(data.train_batches(config, sharding))
+    if config.eval_interval > 0:
+        data.eval_batches(config, sharding).close()
+
+    axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    logger.info(
+        "Devices: %d %s in %d process(es); mesh %s.",
+        mesh.size,
+        jax.default_backend(),
+        jax.process_count(),
+        axes,
+    )
+    count = sum(leaf.size for leaf in jax.tree.leaves(abstract["params"]))
+    logger.info(
+        "Model: %s parameters; batches of %d x %d tokens.", f"{count:,}", rows, config.max_target_length
+    )
+    logger.info("Checkpoints: %s.", locate(config.checkpoint_dir) if config.enable_checkpointing else "off")
+
+    metrics = precious.enter_context(contextlib.closing(Metrics(config)))
+    manager = checkpointing.CheckpointManager(
+        config.checkpoint_dir or ".", options, config=config.to_dict(), on_event=metrics.record_event
+    )
+    precious.callback(manager.close)
+    return Job(config, mesh, abstract, sharding, batches, manager, metrics)

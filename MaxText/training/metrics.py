@@ -1,0 +1,109 @@
+"""What a run reports: a line a step on the console, `metrics_file`, and TensorBoard's summaries."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from .. import checkpointing, data
+from ..pyconfig import Config
+from ..runtime.errors import StorageError, UsageError
+from ..runtime.log import logger
+from ..runtime.storage import Location, locate
+from . import tensorboard
+from .journal import Journal
+
+_PENDING = "pending_metrics"
+
+
+class Metrics:
+    """Process 0 writes; on the others this does nothing."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._lines: Journal | None = None
+        self._summaries: Journal | None = None
+        self._early: list[checkpointing.Event] | None = []
+
+    def begin(self, first_step: int, metadata: Any) -> None:
+        """Forgets the steps that are about to be trained again. `metadata` is that of the restored step."""
+        config, early, self._early = self._config, self._early or [], None
+        if jax.process_index() > 0:
+            return
+        if config.metrics_file:
+            carried = metadata.get(_PENDING, []) if isinstance(metadata, dict) else []
+            file = locate(config.metrics_file)
+            self._lines = _open("metrics_file", file, lambda: _lines_before(first_step, file, carried))
+        if config.enable_tensorboard:
+            file = locate(config.tensorboard_dir) / tensorboard.file_name()
+            self._summaries = _open("tensorboard_dir", file, lambda: tensorboard.opening(first_step))
+        for event in early:
+            self.record_event(event)
+
+    def record_step(self, step: int, values: Mapping[str, float], batch: data.Batch, seconds: float) -> None:
+        speed = batch.tokens / seconds
+        evaluation = f"  eval loss {values['eval/avg_loss']:.4f}" if "eval/avg_loss" in values else ""
+        logger.info(
+            "step %d  loss %.4f  %s tokens/s%s", step, values["learning/loss"], f"{speed:,.0f}", evaluation
+        )
+        timing = {"perf/step_time_seconds": seconds, "perf/tokens_per_second": speed}
+        self._write("step", step, {**values, "data/batch_digest": batch.digest, **timing})
+
+    def record_event(self, event: checkpointing.Event) -> None:
+        if self._early is not None:  # a restore comes before we know where the files continue
+            self._early.append(event)
+            return
+        figures = {"bytes": event.nbytes, "pause_seconds": event.pause_seconds, "seconds": event.seconds}
+        self._write(
+            "checkpoint/step",
+            event.step,
+            {f"checkpoint/{event.kind}_{name}": x for name, x in figures.items()},
+        )
+
+    def pending(self) -> dict[str, list[str]] | None:
+        """The lines that are not durable yet. They ride along in a checkpoint, so that a resume
+        leaves no gap."""
+        return {_PENDING: [line.decode() for line in self._lines.pending()]} if self._lines else None
+
+    def close(self) -> None:
+        for journal in filter(None, (self._lines, self._summaries)):
+            journal.close()
+
+    def _write(self, step_key: str, step: int, values: Mapping[str, Any]) -> None:
+        if self._lines:
+            self._lines.append(json.dumps({step_key: step, **values}).encode() + b"\n")
+        if self._summaries:
+            self._summaries.append(tensorboard.scalars(step, values))
+
+
+def _open(flag: str, file: Location, contents: Any) -> Journal:
+    try:
+        return Journal(file, contents())
+    except OSError as error:
+        transient = file.is_bucket and not isinstance(error, PermissionError | FileNotFoundError)
+        raise (StorageError if transient else UsageError)(
+            f"{flag}: could not write {file}: {error}"
+        ) from error
+
+
+def _lines_before(first_step: int, file: Location, carried: list[str]) -> bytes:
+    """The file's whole lines about earlier steps, then those of the checkpoint that never reached it."""
+    try:
+        *lines, _torn = file.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        lines = []
+    if lines and _step_of(lines[0]) is None:
+        raise UsageError(f"metrics_file: {file} exists and holds something else. Choose another name.")
+    unique = dict.fromkeys([*lines, *(line.encode().rstrip(b"\n") for line in carried)])
+    return b"".join(
+        line + b"\n" for line in unique if (step := _step_of(line)) is not None and step < first_step
+    )
+
+
+def _step_of(line: bytes) -> int | None:
+    try:
+        entry = json.loads(line)
+        return int(entry["step"] if "step" in entry else entry["checkpoint/step"])
+    except (ValueError, KeyError, TypeError):
+        return None
