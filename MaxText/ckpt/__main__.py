@@ -1,0 +1,65 @@
+"""Looks into checkpoints, checks them and converts them, on a disk or in gs://."""
+
+import argparse
+import importlib
+import keyword
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..runtime.errors import CheckpointError, explain
+from ..runtime.log import log_to_console
+from .output import printable
+
+COMMANDS = {
+    "ls": "list a run's steps",
+    "inspect": "show a step's tree, mesh, config and data position",
+    "verify": "read everything, and name what is damaged",
+    "diff": "compare the configs, trees and values of two steps",
+    "rewind": "set later steps aside, so that the run continues from an earlier one",
+    "export": "write a step as a Hugging Face model",
+    "import": "turn a Hugging Face model into a checkpoint and a config",
+    "bench": "measure saving and restoring",
+}
+_NEED_DEVICES = {"bench"}
+_STATUSES = "Exit status: 0 fine; 1 damage, a difference or a failure; 2 something must be changed first."
+_SIGPIPE = 13  # which Windows has no name for
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `inspect STEP | head`; Python would flush once more as it leaves
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + _SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (CheckpointError, OSError) as error:
+        print("\n".join(map(printable, str(explain(error)).split("\n"))), file=sys.stderr)
+        return explain(error).exit_status
+    return status
+
+
+def _run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="maxtext-ckpt", description=__doc__, epilog=_STATUSES)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if arguments[:1] == [name]:
+            if name not in _NEED_DEVICES:  # a job on this host may be using them
+                os.environ["JAX_PLATFORMS"] = "cpu"
+            module = importlib.import_module(f"{__package__}.{name}{'_' * keyword.iskeyword(name)}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+    args = parser.parse_args(arguments)
+    log_to_console(quiet=True)
+    return module.run(args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
