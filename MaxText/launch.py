@@ -50,7 +50,7 @@ def _launch_until_finished(options: argparse.Namespace) -> int:
         environments = _environments(options.processes, options.devices_per_process or 1)
         status = supervisor.run(command, environments, label=options.processes is not None)
         if supervisor.signals and status == 128 + signal.SIGTERM:
-            break  # The trainer was still starting, so nothing is lost.
+            break  # The trainer was still starting, or is not set to save: a preemption all the same.
         if status == 0 or supervisor.signals or not options.max_restarts:
             return status
         before, saved = saved, newest_steps(config)

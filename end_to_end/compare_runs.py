@@ -1,4 +1,4 @@
-"""Compares the legs of an interrupted run, in order, with a run that never stopped. All are metrics files."""
+"""Compares the metrics file of an interrupted run with that of a run that never stopped."""
 
 import argparse
 import json
@@ -14,10 +14,6 @@ class Step(NamedTuple):
     loss: float
 
 
-class Difference(Exception):
-    """The interrupted run is not the uninterrupted one."""
-
-
 def read_steps(file: pathlib.Path) -> list[Step]:
     records = map(json.loads, file.read_text(encoding="utf-8").splitlines())
     return [
@@ -27,45 +23,39 @@ def read_steps(file: pathlib.Path) -> list[Step]:
     ]
 
 
-def compare(leg: list[Step], first: int, reference: dict[int, Step], tolerance: float) -> float:
-    """Checks a leg that is due at step `first`; returns the largest relative difference of a loss."""
-    if not leg:
-        raise Difference("it trained no step")
-    largest = 0.0
-    for number, step in enumerate(leg, first):
-        if step.number != number:
-            raise Difference(f"it trained step {step.number} where step {number} was due")
-        if number not in reference:
-            raise Difference(f"the uninterrupted run has no step {number}")
-        wanted = reference[number]
+def first_difference(run: list[Step], reference: list[Step], other_mesh: int, tolerance: float) -> str | None:
+    """Losses must be equal before the step `other_mesh`, and within the relative `tolerance` from it on."""
+    if not other_mesh < len(run) <= len(reference):
+        return f"the interrupted run has {len(run)} steps, and the uninterrupted one {len(reference)}"
+    for step, wanted in zip(run, reference, strict=False):
+        allowed = tolerance if step.number >= other_mesh else 0.0
+        if step.number != wanted.number:
+            return f"step {step.number} is recorded where step {wanted.number} is due"
         if step.digest != wanted.digest:
-            raise Difference(f"step {number} had the batch {step.digest}, not {wanted.digest}")
-        if not (math.isfinite(step.loss) and math.isclose(step.loss, wanted.loss, rel_tol=tolerance)):
-            raise Difference(f"step {number} had the loss {step.loss!r}, not {wanted.loss!r}")
-        largest = max(largest, abs(step.loss - wanted.loss) / (abs(wanted.loss) or 1))
-    return largest
+            return f"step {step.number} had the batch {step.digest}, not {wanted.digest}"
+        if not math.isclose(step.loss, wanted.loss, rel_tol=allowed):
+            return f"step {step.number} had the loss {step.loss!r}, not {wanted.loss!r}"
+    return None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("reference", type=pathlib.Path)
-    parser.add_argument("--exact", type=pathlib.Path, nargs="+", required=True, help="legs on the same mesh")
-    parser.add_argument("--close", type=pathlib.Path, nargs="*", default=[], help="later legs on another")
-    parser.add_argument("--tolerance", type=float, default=0.0, help="relative, for the losses of --close")
+    parser.add_argument("interrupted", type=pathlib.Path)
+    parser.add_argument("uninterrupted", type=pathlib.Path)
+    parser.add_argument("--other-mesh-from", type=int, required=True, metavar="STEP")
+    parser.add_argument("--tolerance", type=float, required=True, help="relative, on the other mesh")
     options = parser.parse_args()
 
-    reference = {step.number: step for step in read_steps(options.reference)}
-    first = 0
-    for file in options.exact + options.close:
-        leg = read_steps(file)
-        try:
-            largest = compare(leg, first, reference, options.tolerance if file in options.close else 0.0)
-        except Difference as difference:
-            print(f"FAILED: {file.stem}: {difference}.", file=sys.stderr)
-            return 1
-        losses = f"losses within {largest:.1e}" if largest else "same losses"
-        print(f"{file.stem}: steps {first} to {leg[-1].number}, same batches, {losses}")
-        first += len(leg)
+    run, reference = read_steps(options.interrupted), read_steps(options.uninterrupted)
+    border = options.other_mesh_from
+    if difference := first_difference(run, reference, border, options.tolerance):
+        print(f"FAILED: {difference}.", file=sys.stderr)
+        return 1
+    largest = max(abs(step.loss / wanted.loss - 1) for step, wanted in zip(run, reference, strict=False))
+    print(f"Steps 0 to {border - 1}, on the same mesh: the same batches and the same losses.")
+    print(
+        f"Steps {border} to {len(run) - 1}, on the other: the same batches, and losses within {largest:.1e}."
+    )
     print("PASSED")
     return 0
 

@@ -45,43 +45,51 @@ if [[ $opt_hardware == gpu ]]; then
   export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
 fi
 
-last_step=-1 launcher=
+next_step=0 launcher=
 trap '[[ -z $launcher ]] || kill -TERM "$launcher"; exit 1' INT TERM
 
-# train_until STEP NAME [key=value ...]: no run has an end of its own, so the signal is never too late.
-# Only process 0 prints steps. Its host sends the signal, and that stops all hosts.
-train_until() {
-  local target=$1 name=$2 line status=0 signalled=false
-  local command=("${launch[@]}" -- "${arguments[@]}" "metrics_file=$scratch/$name.jsonl" "${@:3}")
+# train NAME STEPS [key=value ...] trains at least that many steps, which must begin at next_step. No run has
+# an end of its own, so the signal is never too late. Process 0 prints the steps, and its host stops all hosts.
+train() {
+  local name=$1 target=$((next_step + $2)) line status=0 fault='' signalled=false
+  local command=("${launch[@]}" -- "${arguments[@]}" "${@:3}")
   if $dry_run; then run "${command[@]}" && return; fi
   echo "== $name"
-  mkfifo "$scratch/$name.pipe"
-  "${command[@]}" >"$scratch/$name.pipe" &
+  mkfifo "$scratch/$name"
+  "${command[@]}" >"$scratch/$name" &
   launcher=$!
   while IFS= read -r line; do
     echo "$line"
-    if [[ $line =~ ^(\[[0-9]+\]\ )?step\ +([0-9]+) ]]; then
-      last_step=${BASH_REMATCH[2]}
-      if ((last_step >= target)) && ! $signalled; then kill -TERM "$launcher" && signalled=true; fi
+    [[ $line =~ ^(\[[0-9]+\]\ )?step\ +([0-9]+) ]] || continue
+    ((BASH_REMATCH[2] == next_step)) || fault="trained step ${BASH_REMATCH[2]} where step $next_step was due"
+    next_step=$((BASH_REMATCH[2] + 1))
+    if ! $signalled && [[ -n $fault || $next_step -ge $target ]]; then
+      kill -TERM "$launcher"
+      signalled=true
     fi
-  done <"$scratch/$name.pipe"
+  done <"$scratch/$name"
   wait "$launcher" || status=$?
   launcher=
-  if ((status != 75)); then
-    echo "FAILED: $name ended with status $status, not with 75 (preempted and saved)." >&2
+  ((status == 75)) || fault="ended with status $status, not with 75 (preempted)"
+  if [[ -n $fault ]]; then
+    echo "FAILED: $name $fault." >&2
     exit $((status == 2 ? 2 : 1))
   fi
 }
 
-train_until $((last_step + STEPS_A_LEG)) sync async_checkpointing=false
-train_until $((last_step + STEPS_A_LEG)) async async_checkpointing=true
-train_until $((last_step + STEPS_A_LEG)) single-slice checkpoint_restore_mode=single_slice
-train_until $((last_step + STEPS_A_LEG)) other-mesh "${other_mesh[@]}"
-train_until "$last_step" uninterrupted enable_checkpointing=false
+interrupted=$scratch/interrupted.jsonl uninterrupted=$scratch/uninterrupted.jsonl
+train sync "$STEPS_A_LEG" "metrics_file=$interrupted" async_checkpointing=false
+train async "$STEPS_A_LEG" "metrics_file=$interrupted" async_checkpointing=true
+train single-slice "$STEPS_A_LEG" "metrics_file=$interrupted" checkpoint_restore_mode=single_slice
+other_mesh_from=$next_step
+train other-mesh "$STEPS_A_LEG" "metrics_file=$interrupted" "${other_mesh[@]}"
+# With nothing to save, the signal ends this run at once: one more step sees the last needed one recorded.
+steps=$((next_step + 1)) next_step=0
+train uninterrupted "$steps" "metrics_file=$uninterrupted" enable_checkpointing=false
 
-if $dry_run || ((last_step >= 0)); then
-  run "$PYTHON" "$REPOSITORY/end_to_end/compare_runs.py" "$scratch/uninterrupted.jsonl" \
-    --exact "$scratch"/{sync,async,single-slice}.jsonl --close "$scratch/other-mesh.jsonl" --tolerance "$opt_tolerance"
+if $dry_run || ((next_step > 0)); then
+  run "$PYTHON" "$REPOSITORY/end_to_end/compare_runs.py" "$interrupted" "$uninterrupted" \
+    --other-mesh-from "$other_mesh_from" --tolerance "$opt_tolerance"
 else
   echo "This host did its part. The host of process 0 gives the verdict."
 fi

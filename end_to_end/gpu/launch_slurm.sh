@@ -36,5 +36,5 @@ job=("--job-name=$opt_job_name" --output=%x-%j.log --open-mode=append --export=A
 [[ -z $opt_partition ]] || job+=("--partition=$opt_partition")
 [[ -z $opt_account ]] || job+=("--account=$opt_account")
 
-run sbatch "${job[@]}" "$REPOSITORY/end_to_end/gpu/slurm_job.sh" "$REPOSITORY" "$opt_max_requeues" \
+run exec sbatch "${job[@]}" "$REPOSITORY/end_to_end/gpu/slurm_job.sh" "$REPOSITORY" "$opt_max_requeues" \
   --gpus "$opt_gpus_per_node" --max-restarts "$opt_max_restarts" -- "${arguments[@]}"

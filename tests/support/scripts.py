@@ -34,6 +34,7 @@ class Cluster:
         path = [REPOSITORY / "tests/end_to_end/stand_ins", pathlib.Path(sys.executable).parent]
         self.env = {
             "PATH": os.pathsep.join([*map(str, path), os.environ["PATH"]]),
+            "HOME": str(folder),
             "PYTHON": sys.executable,
             "PYTHONPATH": "",
             "STAND_IN_CLUSTER": str(folder),
