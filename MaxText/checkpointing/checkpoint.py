@@ -117,7 +117,11 @@ class OwnCheckpoint(Checkpoint):
         found = stores.finish_reading(what, started, lambda: self.store.read(key))
         if found.state != "value":
             raise DamageError(f"{what} is missing")
+        stored, manifest = found.value, self.manifest
         try:
-            return zarr.decode(found.value, leaf, self.manifest.compressed)
+            chunk = zarr.decode(stored, leaf, manifest.compressed)
         except DamageError as error:
             raise DamageError(f"{what}: {error}") from None
+        if not manifest.use_ocdbt and manifest.chunk_files.get(key) != zarr.stored_checksum(stored):
+            raise DamageError(f"{what} belongs to another save")
+        return chunk

@@ -82,8 +82,8 @@ class LocalTier:
             try:
                 self._prune(self.complete, new)
                 part.remove()
-                index = write_chunks(part, draft, self._options, progress, rank=0, ranks=1)
-                write_files(part, draft, {0: index}, states, progress)
+                receipt = write_chunks(part, draft, self._options, progress, rank=0, ranks=1)
+                write_files(part, draft, [receipt], states, progress)
             except (CheckpointError, OSError) as error:
                 with contextlib.suppress(OSError):
                     part.remove()

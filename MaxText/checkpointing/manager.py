@@ -138,6 +138,14 @@ class CheckpointManager:
         self._schedule.saved()
         return self._saver.save(contents)
 
+    def should_save(self, step: int) -> bool:
+        """Whether `save(step, ...)` would write, to either tier; for callers whose state is costly
+        to prepare."""
+        if not (self._saver and self._schedule):
+            return False
+        step = _step_number(step)
+        return self._schedule.is_due(step, self._saver.busy) or self._saver.is_due_locally(step)
+
     def save_last(
         self, step: int, state: Any, data_iterator: DataIterator | None = None, **extras: Any
     ) -> bool:

@@ -44,6 +44,8 @@ class Manifest:
     compressed: bool = False
     files: dict[str, int] = dataclasses.field(default_factory=dict)
     """The CRC-32C of every file that holds no chunks, by its path in the step."""
+    chunk_files: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Without OCDBT: the CRC-32C that each chunk ends in, so that one from another save is noticed."""
     leaves: list[Leaf] = dataclasses.field(default_factory=list)
 
     def encode(self) -> bytes:

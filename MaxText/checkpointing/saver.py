@@ -145,9 +145,16 @@ class Saver:
         self._start(self._durable_lane, write)
         return True
 
+    def is_due_locally(self, step: int) -> bool:
+        return (
+            bool(self.local)
+            and step % self._options.local_checkpoint_period == 0
+            and step != self._last_local
+        )
+
     def save_locally(self, contents: Contents) -> None:
         started, step = time.perf_counter(), contents.step
-        if not self.local or step % self._options.local_checkpoint_period or step == self._last_local:
+        if not self.is_due_locally(step):
             return
         self._finish_local()
         if not (local := self.local):

@@ -20,6 +20,7 @@ class Schedule:
         self._last_save = clock()
         self._resources = contextlib.ExitStack()
         self._timer = self._stop = None
+        self._timed_step: int | None = None
         if options.checkpoint_period_seconds or options.enable_continuous_checkpointing:
             self._timer = self._resources.enter_context(
                 contextlib.closing(StepCall(options.checkpoint_timeout_seconds))
@@ -33,13 +34,14 @@ class Schedule:
     def is_due(self, step: int, saving: bool) -> bool:
         """`saving` says whether the previous save is still running."""
         options = self._options
-        timed = False
-        if self._timer:
+        if self._timer and step != self._timed_step:
             waited = self._clock() - self._last_save >= (options.checkpoint_period_seconds or 0)
             if waited and not saving and jax.process_index() == 0:
                 self._timer.request()
-            if timed := self._timer.reached(step):
+            if self._timer.reached(step):
+                self._timed_step = step
                 self._timer.rearm()
+        timed = step == self._timed_step
         periodic = options.checkpoint_period > 0 and step % options.checkpoint_period == 0
         return self.preempted(step) or timed or (options.save_checkpoint_on_start if step == 0 else periodic)
 

@@ -68,7 +68,7 @@ def process_folder(items: Location, process: int) -> Location:
 def merge(items: Location, manifests: dict[int, str]) -> bytes:
     """Writes one index over the stores of the processes, given their manifests in base64; returns its own."""
     root, transaction = Ocdbt(items), ts.Transaction(atomic=True)
-    parts = [Ocdbt(process_folder(items, p), base64.b64decode(text)) for p, text in manifests.items() if text]
+    parts = [Ocdbt(process_folder(items, p), base64.b64decode(text)) for p, text in manifests.items()]
     target = root.store.with_transaction(transaction)
     for copy in [part.store.experimental_copy_range_to(target) for part in parts]:
         copy.result()
@@ -142,8 +142,10 @@ def _classify(what: str, error: Exception) -> CheckpointError:
     text = str(error)
     status = text.partition(":")[0]
     from_storage = _os_error(error) not in (None, errno.ENOENT) or "http_response_code" in text
-    unreadable = status in ("INVALID_ARGUMENT", "FAILED_PRECONDITION") and not from_storage
-    if unreadable or status in ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND"):
+    unreadable = status in ("INVALID_ARGUMENT", "FAILED_PRECONDITION") or re.search(
+        "Error decoding|ZSTD_", text
+    )
+    if (unreadable and not from_storage) or status in ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND"):
         return DamageError(f"{what}: {_brief(error)}")
     return StorageError(f"Could not read {what}: {_brief(error)}")
 

@@ -62,10 +62,14 @@ def encode(chunk: np.ndarray, compressed: bool) -> bytes:
     return b"".join((body, google_crc32c.value(body).to_bytes(4, "little")))
 
 
+def stored_checksum(stored: bytes) -> int:
+    return int.from_bytes(stored[-4:], "little")
+
+
 def decode(stored: bytes, leaf: Leaf, compressed: bool) -> np.ndarray:
     """A whole chunk, edge padding included."""
     body: Any = np.frombuffer(stored, np.uint8)[:-4]
-    if google_crc32c.value(body).to_bytes(4, "little") != stored[-4:]:
+    if google_crc32c.value(body) != stored_checksum(stored):
         raise DamageError("its checksum does not match")
     nbytes = leaf.chunk_bytes
     try:

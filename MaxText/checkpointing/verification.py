@@ -1,0 +1,196 @@
+"""Reading all of a step in bounded memory, to find everything that is wrong with it."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorstore as ts
+
+from ..runtime.agreement import Progress
+from ..runtime.errors import DamageError
+from ..runtime.storage import Location
+from . import manifest, stores, zarr
+from . import orbax_format as orbax
+from .checkpoint import Checkpoint, ChunkId, OwnCheckpoint, read_small_file
+from .foreign import ForeignCheckpoint
+from .loading import open_folder
+from .pump import Pump, for_each
+from .tiling import Index, grid_of, indices
+from .tree import Leaf
+
+_MEMORY = 128 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Damage:
+    file: str | None
+    """Its path in the step, where that can be told."""
+    leaf: str | None
+    problem: str
+
+
+@dataclasses.dataclass(frozen=True)
+class _BadValue:
+    """A chunk or an array's header. It is stored under one of `keys`, depending on the zarr version."""
+
+    leaf: Leaf
+    keys: tuple[str, ...]
+    problem: str
+
+
+class Verification:
+    """Of the step in `location`. Storage that fails raises `StorageError`, and is never called damage."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._found: list[Damage] = []
+        self._stored = self._open()
+        leaves = self._stored.leaves.values() if self._stored else ()
+        self.arrays = [leaf for leaf in leaves if leaf.has_chunks]
+        self.nbytes = sum(leaf.nbytes for leaf in self.arrays)
+        self.has_checksums = isinstance(self._stored, OwnCheckpoint)
+
+    def _open(self) -> Checkpoint | None:
+        try:
+            return open_folder(self.location)
+        except DamageError as error:
+            ours = str(error).startswith(manifest.FILE)
+            self._found.append(Damage(manifest.FILE if ours else None, None, str(error)))
+        if ours:  # it is still an Orbax checkpoint, whose chunks carry their own checksums
+            try:
+                return ForeignCheckpoint(self.location, self.location / orbax.ITEMS)
+            except DamageError as error:
+                self._found.append(Damage(None, None, str(error)))
+        return None
+
+    def run(self, on_progress: Callable[[int], None] = lambda nbytes: None) -> list[Damage]:
+        stored, found = self._stored, list(self._found)
+        if stored is None:
+            return found
+        bad = self._check_chunks(stored, on_progress)
+        if isinstance(stored, OwnCheckpoint):
+            found += _check_files(stored)
+            bad += filter(None, for_each(self.arrays, functools.partial(_check_header, stored)))
+        elif not found and (problem := _problem(stored.data_states)):
+            found.append(Damage("iter", None, problem))
+        return found + (self._by_file(stored, bad) if bad else [])
+
+    def _check_chunks(self, stored: Checkpoint, on_progress: Callable[[int], None]) -> list[_BadValue]:
+        bad: list[_BadValue] = []
+
+        def chunks() -> Iterator[tuple[int, ChunkId]]:
+            for leaf in self.arrays:
+                yield from ((leaf.chunk_bytes, (leaf, index)) for index in indices(_grid(leaf)))
+
+        def check(batch: list[ChunkId]) -> None:
+            if _problem(stored.read_chunks, batch):  # which names only the first
+                for leaf, index in batch:
+                    if problem := _problem(stored.read_chunks, [(leaf, index)]):
+                        bad.append(_BadValue(leaf, _chunk_keys(leaf, index), problem))
+            on_progress(sum(leaf.nbytes // math.prod(_grid(leaf)) for leaf, _ in batch))
+
+        Pump(_MEMORY, min(8, os.cpu_count() or 1), math.inf, Progress()).run(chunks(), check)
+        return bad
+
+    def _by_file(self, stored: Checkpoint, bad: list[_BadValue]) -> list[Damage]:
+        """One finding for each leaf in each file."""
+        items = stored.items if isinstance(stored, ForeignCheckpoint) else self.location / orbax.ITEMS
+        prefix = "" if items == self.location else f"{items.name}/"
+        is_ocdbt = stored.manifest.use_ocdbt if stored.manifest else (items / stores.OCDBT_MANIFEST).exists()
+        index = _OcdbtIndex(items) if is_ocdbt else None
+        groups: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+        for value in sorted(bad, key=lambda value: value.keys):
+            if index:
+                file = index.file_of(value.keys)
+            else:
+                file = next((key for key in value.keys if (items / key).exists()), value.keys[0])
+            groups[file and prefix + file, value.leaf.path].append(value.problem)
+        return [
+            Damage(file or None, leaf, problems[0] + f" (and {len(problems) - 1} more)" * (len(problems) > 1))
+            for (file, leaf), problems in sorted(groups.items())
+        ]
+
+
+def _problem(read: Callable[..., Any], *arguments: Any) -> str | None:
+    try:
+        read(*arguments)
+    except DamageError as error:
+        return str(error)
+    return None
+
+
+def _grid(leaf: Leaf) -> tuple[int, ...]:
+    return grid_of(leaf.shape, leaf.chunk_shape)
+
+
+def _chunk_keys(leaf: Leaf, index: Index) -> tuple[str, str]:
+    return zarr.chunk_key(leaf, index), f"{leaf.name}/{'.'.join(map(str, index)) or 0}"
+
+
+def _check_files(stored: OwnCheckpoint) -> list[Damage]:
+    def check_marker() -> None:
+        if read_small_file(stored.location, orbax.MARKER) != orbax.MARKER_TEXT:
+            raise DamageError(f"{orbax.MARKER} is not the marker that was written")
+
+    paths, folder = stored.manifest.files, stored.location.name
+    problems = dict(zip(paths, for_each(paths, lambda path: _problem(stored.file, path)), strict=True))
+    problems[orbax.MARKER] = _problem(check_marker)
+    if folder.isdecimal() and int(folder) != stored.step:  # a resume would refuse it
+        problems[manifest.FILE] = f"{manifest.FILE} is that of step {stored.step}"
+    return [Damage(path, None, problem) for path, problem in sorted(problems.items()) if problem]
+
+
+def _check_header(stored: OwnCheckpoint, leaf: Leaf) -> _BadValue | None:
+    """We never read an array's zarr.json, but stock Orbax does."""
+    key = zarr.header_key(leaf)
+
+    def check() -> None:
+        found = stores.reading(key, lambda: stored.store.read(key, staleness_bound=0.0).result())
+        if found.value != zarr.header(leaf, stored.manifest.compressed):
+            raise DamageError(f"{key} is {'not what was written' if found.state == 'value' else 'missing'}")
+
+    problem = _problem(check)
+    return _BadValue(leaf, (key,), problem) if problem else None
+
+
+class _OcdbtIndex:
+    """Tells which file is to blame for a key: the one that holds its value, or a part of the index above."""
+
+    def __init__(self, items: Location) -> None:
+        base = stores.open_files(items)
+        self._node = functools.lru_cache(maxsize=8)(lambda reference: self._dump(base, reference))
+
+    @staticmethod
+    def _dump(base: Any, reference: str | None) -> Any:
+        with contextlib.suppress(DamageError):
+            return stores.reading("the index", lambda: ts.ocdbt.dump(base, reference).result())
+        return None
+
+    def file_of(self, keys: tuple[str, ...]) -> str:
+        """Empty if the index is intact and has none of the keys."""
+        return next(filter(None, (self._find(key.encode()) for key in keys)), "")
+
+    def _find(self, key: bytes) -> str:
+        root = self._node(None)
+        if not root or not root.get("versions"):
+            return stores.OCDBT_MANIFEST
+        reference = root["versions"][-1]["root"].get("location")
+        while reference and (node := self._node(reference)):
+            entry = next((entry for entry in reversed(node["entries"]) if entry["key"] <= key), None)
+            if entry is None or (node["height"] == 0 and entry["key"] != key):
+                return ""
+            if node["height"] == 0:
+                return _file_in(entry.get("indirect_value", reference))
+            reference, key = entry["location"], key.removeprefix(entry["subtree_common_prefix"])
+        return _file_in(reference) if reference else ""
+
+
+def _file_in(reference: str) -> str:
+    """A reference is KIND:FOLDER:FILE:OFFSET:LENGTH."""
+    return urllib.parse.unquote("".join(reference.split(":")[1:3]))
