@@ -1,0 +1,80 @@
+"""Starts the measuring processes, and outlives them, so that their files go however they end."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import pathlib
+import signal
+import socket
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+
+from ...launching.processes import Grace, Supervisor
+from ...runtime import cluster
+from ...runtime.errors import EXIT_USAGE, CheckpointError, UsageError
+from ...runtime.storage import Location, locate
+from .report import Report
+from .settings import Settings
+
+_GRACE = Grace(after_failure=5, after_clean_exit=60)
+
+
+def measure(directory: str | os.PathLike[str], settings: Settings) -> Report | None:
+    """Runs the benchmark. In a job of many machines, only that of process 0 gets the report."""
+    settings.check()
+    if not os.path.exists("/proc/self/io"):
+        raise UsageError("The benchmark needs Linux: it reads bytes and memory from /proc/self.")
+    with tempfile.TemporaryDirectory() as mailbox, _supervisor() as supervisor:
+        report = pathlib.Path(mailbox, "report.json")
+        with _scratch(locate(directory)) as scratch:
+            arguments = [json.dumps(dataclasses.asdict(settings)), str(scratch), str(report)]
+            command = [sys.executable, "-m", f"{__package__}.worker", *arguments]
+            status = supervisor.run(command, _environments(settings), label=False)
+        if supervisor.signals:
+            raise KeyboardInterrupt
+        if status:
+            kind = UsageError if status == EXIT_USAGE else CheckpointError
+            raise kind(f"The benchmark ended with status {status}. What it wrote has been removed.")
+        return Report.from_json(json.loads(report.read_text())) if report.exists() else None
+
+
+@contextlib.contextmanager
+def _supervisor() -> Iterator[Supervisor]:
+    """It takes the signals until the clean-up is over, and then gives them back."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield Supervisor(_GRACE)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _scratch(directory: Location) -> Iterator[Location]:
+    """A name that nothing else has. Afterwards that folder goes, with the parents that were made for it."""
+    scratch = directory / f"maxtext-bench-{uuid.uuid4().hex[:12]}"
+    parents = [] if directory.is_bucket else pathlib.Path(scratch.path).parents
+    missing = [parent for parent in parents if not os.path.exists(parent)]
+    try:
+        yield scratch
+    finally:
+        if scratch.is_bucket or os.path.exists(scratch.path):
+            scratch.remove()
+        for parent in missing:
+            with contextlib.suppress(OSError):  # somebody else has put something there
+                parent.rmdir()
+
+
+def _environments(settings: Settings) -> dict[int, dict[str, str]]:
+    on_cpu = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(settings.devices)}
+    if settings.hosts == 1 or cluster.detect(os.environ):
+        return {0: on_cpu}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    return {
+        host: cluster.process_environment(coordinator, settings.hosts, host, host, settings.devices) | on_cpu
+        for host in range(settings.hosts)
+    }
