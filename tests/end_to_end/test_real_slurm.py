@@ -107,7 +107,7 @@ def test_a_real_slurm_warns_requeues_and_cancels(cluster, slurm):
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")  # Now the warning is due.
     wait_for_text(log, f"Requeuing job {job}")
     wait_until(lambda: slurm("squeue", "--noheader", "--format=%T") == "PENDING\n")
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     wait_for_text(log, RESUMED)
 
     slurm("scancel", job)
