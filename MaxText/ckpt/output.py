@@ -25,7 +25,7 @@ def say(*lines: object) -> None:
 
 
 def table(rows: Iterable[Sequence[object]], align: str = "", indent: str = "") -> list[str]:
-    """Lines with aligned columns. `align` has a "<" or ">" for each of the first columns; the rest go left."""
+    """Lines with aligned columns. `align` has a "<" or ">" for each of the first few."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     formats = [f"{(align[number : number + 1] or '<')}{width}" for number, width in enumerate(widths)]
@@ -39,6 +39,14 @@ def print_json(value: Any) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def format_age(seconds: float) -> str:
+    """In the largest unit that fits twice: 5400 -> "90 min"."""
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
 
 
 class Meter:

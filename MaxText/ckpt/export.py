@@ -1,0 +1,48 @@
+"""Writes a step, ours or MaxText's, as a Llama that Hugging Face's transformers loads.
+
+maxtext-ckpt export runs/demo/checkpoints/400 demo-hf
+maxtext-ckpt export gs://bucket/maxtext/0/items hf rope_max_timescale=500000 tokenizer_path=tokenizer.json
+"""
+
+import argparse
+
+from .output import Meter, print_json, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("step", metavar="STEP", help="a step, or a run for its newest step")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "flags",
+        metavar="key=value",
+        nargs="*",
+        default=[],
+        help="model and tokenizer flags that the checkpoint lacks, and the weight_dtype to write",
+    )
+    parser.add_argument(
+        "--file-mib",
+        type=float,
+        default=64,
+        metavar="N",
+        help="MiB in a weights file, which is built in memory (64, or the largest tensor's size if more)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..convert.exporting import Export
+
+    job = Export(args.step, args.out, args.flags)
+    with Meter("Exporting", job.nbytes) as meter:
+        job.run(args.file_mib * 2**20, meter.advance)
+    if args.json:
+        written = {"model": job.out, "files": job.out.children(), "weight_dtype": job.config.weight_dtype}
+        print_json({"checkpoint": job.stored.location, **written, "assumed": job.assumed})
+        return 0
+    say(f"Exported {job.stored.location} to {job.out}, in {job.config.weight_dtype}.")
+    if job.assumed:
+        say("The checkpoint does not say, so these defaults were taken. Pass key=value if they are wrong:")
+        say(*(f"  {flag}={value}" for flag, value in job.assumed.items()))
+    if not job.tokenizer:
+        say("No tokenizer was written. tokenizer_path=FOLDER adds one.")
+    return 0

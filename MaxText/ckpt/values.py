@@ -1,0 +1,134 @@
+"""Statistics and comparisons of stored arrays, chunk by chunk."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ..checkpointing import Checkpoint, Leaf
+from ..checkpointing.pump import Pump
+from ..checkpointing.tiling import Index, box_of, cut, grid_of, indices, overlaps
+from ..runtime.agreement import Progress
+from ..runtime.errors import DamageError
+from .output import Meter
+
+T = TypeVar("T")
+
+_MEMORY = 128 * 2**20
+_ELEMENTS = 2**18  # that are widened to 64 bits at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """The first four are of the finite values, and NaN if there are none. Complex ones count by magnitude."""
+
+    min: float
+    max: float
+    mean: float
+    std: float
+    zeros: int
+    nans: int
+    infinities: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    elements: int
+    differing: int
+    """By their bits if the types are the same, so -0.0 differs from 0.0; else by value."""
+    max_abs: float
+    relative: float
+    """The norm of the difference over the norm of the first array."""
+
+
+def measure_all(leaves: Sequence[Leaf], measure: Callable[[Leaf], T], label: str) -> list[T]:
+    """Small leaves go side by side, which hides a bucket's latency; large ones go alone."""
+    results: dict[str, T] = {}
+    with Meter(label, sum(leaf.nbytes for leaf in leaves)) as meter:
+
+        def work(batch: list[Leaf]) -> None:
+            for leaf in batch:
+                results[leaf.name] = measure(leaf)
+                meter.advance(leaf.nbytes)
+
+        weighed = ((max(leaf.nbytes, _MEMORY // 32), leaf) for leaf in leaves)
+        Pump(_MEMORY, min(8, 2 * (os.cpu_count() or 1)), math.inf, Progress()).run(weighed, work)
+    return [results[leaf.name] for leaf in leaves]
+
+
+@np.errstate(all="ignore")
+def statistics(stored: Checkpoint, leaf: Leaf) -> Statistics:
+    count = zeros = nans = infinities = 0
+    low, high, mean, squares = math.inf, -math.inf, 0.0, 0.0
+    for index in indices(grid_of(leaf.shape, leaf.chunk_shape)):
+        for part in map(_widened, _slices(_read(stored, leaf, index))):
+            values = np.abs(part) if np.iscomplexobj(part) else part
+            nans += int(np.isnan(values).sum())
+            infinities += int(np.isinf(values).sum())
+            if not (finite := values[np.isfinite(values)]).size:
+                continue
+            zeros += int((finite == 0).sum())
+            low, high = min(low, finite.min()), max(high, finite.max())
+            # Deviations are merged, not raw squares, which would cancel when the mean is large.
+            shift, share = finite.mean() - mean, finite.size / (count + finite.size)
+            squares += finite.var() * finite.size + shift**2 * count * share
+            mean, count = mean + shift * share, count + finite.size
+    moments = (low, high, mean, math.sqrt(squares / count)) if count else (math.nan,) * 4
+    low, high, mean, std = map(float, moments)
+    return Statistics(low, high, mean, std, zeros, nans, infinities)
+
+
+@np.errstate(all="ignore")
+def difference(first: Checkpoint, second: Checkpoint, leaf: Leaf) -> Difference:
+    """Of the first's `leaf` and the second's of the same name and shape, however each is chunked."""
+    differing, largest, error, norm = 0, np.float64(0), np.float64(0), np.float64(0)
+    for one, other in _aligned(first, second, leaf):
+        wide, other_wide = _widened(one), _widened(other)
+        if one.dtype == other.dtype:
+            unequal = _bits(one) != _bits(other)
+        else:
+            unequal = (wide != other_wide) & ~(np.isnan(wide) & np.isnan(other_wide))
+        gaps = np.abs(wide[unequal] - other_wide[unequal])
+        differing += gaps.size
+        largest = np.maximum(largest, gaps.max(initial=0))
+        error += np.square(gaps).sum()
+        norm += np.square(np.abs(wide)).sum(where=np.isfinite(wide))
+    relative = float(np.sqrt(error / norm)) if error else 0.0
+    return Difference(math.prod(leaf.shape), differing, float(largest), relative)
+
+
+def _aligned(first: Checkpoint, second: Checkpoint, leaf: Leaf) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Where the two grids cross, chunks of the second are kept while they fit, and else read again."""
+    twin = second.leaves[leaf.name]
+    read_twin = functools.lru_cache(max(1, _MEMORY // twin.chunk_bytes))(lambda at: _read(second, twin, at))
+    for index in indices(grid_of(leaf.shape, leaf.chunk_shape)):
+        chunk = _read(first, leaf, index)
+        for at, (here, there) in overlaps(leaf.shape, leaf.chunk_shape, index, twin.chunk_shape).items():
+            yield from zip(_slices(cut(chunk, here)), _slices(cut(read_twin(at), there)), strict=True)
+
+
+def _read(stored: Checkpoint, leaf: Leaf, index: Index) -> np.ndarray:
+    """A chunk without its padding."""
+    try:
+        chunk = stored.read_chunks([(leaf, index)])[0]
+    except DamageError as error:
+        raise DamageError(f"{stored.location} is damaged: {error}") from error
+    box = box_of(leaf.shape, leaf.chunk_shape, index)
+    return cut(chunk, tuple(slice(part.stop - part.start) for part in box))
+
+
+def _slices(array: np.ndarray) -> Iterator[np.ndarray]:
+    flat = np.ascontiguousarray(array).reshape(-1)
+    return (flat[start : start + _ELEMENTS] for start in range(0, flat.size, _ELEMENTS))
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")

@@ -1,0 +1,83 @@
+"""Reads all of a step, or of every step of a run, and names each damaged file and leaf.
+
+Exit status 1 if there is any damage. Nothing is changed.
+"""
+
+import argparse
+from typing import Any
+
+from ..runtime.log import format_bytes
+from ..runtime.storage import Location, locate
+from .output import EXIT_FOUND, Meter, count, print_json, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a step, its items, or a run for all of its steps")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    reports = []
+    for step in _steps(args.path):
+        reports.append(report := _verify(step))
+        if not args.json:
+            say(*_lines(report))
+    damaged = [report for report in reports if report["state"] == "damaged"]
+    if args.json:
+        print_json({"damaged": bool(damaged), "steps": reports})
+    elif len(reports) > 1:
+        say(
+            f"{len(damaged) or 'None'} of {len(reports)} steps {'is' if len(damaged) < 2 else 'are'} damaged."
+        )
+    return EXIT_FOUND if damaged else 0
+
+
+def _steps(path: str) -> list[Location]:
+    from ..checkpointing import loading, steps
+
+    newest, named = loading.find(path), locate(path)
+    if newest.parent not in (named, named / "checkpoints"):
+        return [newest]
+    return [newest.parent / str(step) for step in steps.committed_steps(newest.parent)]
+
+
+def _verify(step: Location) -> dict[str, Any]:
+    from ..checkpointing import steps
+    from ..checkpointing.verification import Verification
+
+    verification = Verification(step)
+    with Meter(f"Verifying {step}", verification.nbytes) as meter:
+        damage = verification.run(meter.advance)
+    state = "damaged" if damage else "good"
+    if damage and (not (names := step.children()) or steps.is_unfinished(step, names)):
+        state, damage = "deleted", []  # by the retention of a job that is running
+    return {
+        "path": step,
+        "state": state,
+        "checksums": verification.has_checksums,
+        "arrays": len(verification.arrays),
+        "bytes": verification.nbytes,
+        "damage": [vars(found) for found in damage],
+    }
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    path, size = report["path"], f"{count(report['arrays'], 'array')}, {format_bytes(report['bytes'])}"
+    if report["state"] == "deleted":
+        return [f"{path} was deleted while it was being read."]
+    if report["state"] == "good" and report["checksums"]:
+        return [f"{path} is good: every checksum matches ({size})."]
+    if report["state"] == "good":
+        return [
+            f"{path} can be read ({size}), but Orbax or MaxText wrote it, and it has no checksums to check. "
+            "A changed value would go unnoticed."
+        ]
+    lines, current = [f"{path} is damaged:"], None
+    for found in report["damage"]:
+        file, leaf, problem = found["file"], found["leaf"], found["problem"]
+        if file and leaf and file != current:
+            lines.append(f"  in {file}:")
+        current = leaf and file
+        named = problem if not leaf or leaf in problem else f"{leaf}: {problem}"
+        lines.append(f"{'    ' if current else '  '}{named}")
+    return lines

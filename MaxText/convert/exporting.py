@@ -1,0 +1,169 @@
+"""From a checkpoint, ours or MaxText's, to a Hugging Face Llama."""
+
+import collections
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..checkpointing import Checkpoint, Leaf, open_checkpoint
+from ..checkpointing.tiling import Box, box_of, grid_of, indices
+from ..model.parameters import LAYER_AXIS
+from ..pyconfig import Config
+from ..pyconfig.sources import Settings
+from ..runtime.errors import DamageError, MismatchError, UsageError
+from ..runtime.storage import locate
+from . import folders, layouts, safetensors, settings, tensors, tokenizers
+
+_STORED_FLAGS = (*settings.MODEL_FLAGS, *settings.TOKENIZER_FLAGS, "max_target_length")
+_ARGUMENTS = (*_STORED_FLAGS, "weight_dtype", "scan_layers", "model_name")
+
+
+class Export:
+    """Checks all that can be checked, and writes nothing until `run`.
+
+    A flag comes from `arguments`, or else the stored shapes, the stored config or the defaults.
+    """
+
+    def __init__(self, step: str, out: str, arguments: Sequence[str] = ()) -> None:
+        self.out = locate(out)
+        folders.require_empty(self.out)
+        chosen = settings.given(arguments, _ARGUMENTS)
+        self.stored = stored = open_checkpoint(step)
+        self._leaves = {
+            leaf.path: leaf for leaf in stored.leaves.values() if leaf.keys[0] == "params" and leaf.has_chunks
+        }
+        saved = (stored.manifest.config if stored.manifest else None) or {}
+        known = settings.stated({flag: saved[flag] for flag in _STORED_FLAGS if flag in saved}, "as saved")
+        known |= settings.stated(self._flags_from_shapes(), "from the shapes") | chosen
+        self.config = self._with_type(settings.model_config(known), chosen)
+        self.assumed = {
+            flag: value for flag, value in settings.flags_in_use(self.config).items() if flag not in known
+        }
+        """The defaults that were taken for want of anything better."""
+        self._parameters = tensors.parameters(self.config)
+        tensors.require_shapes(
+            {path: leaf.shape for path, leaf in self._leaves.items()},
+            {parameter.path: parameter.shape for parameter in self._parameters},
+            f"{stored.location} cannot be written as a Llama with these settings",
+        )
+        self._interleaved = layouts.is_interleaved(self.config, stored)
+        self.tokenizer = self._find_tokenizer(known, chosen, saved.get("tokenize_train_data", True))
+        self.nbytes = sum(leaf.nbytes for leaf in self._leaves.values())
+
+    def _flags_from_shapes(self) -> dict[str, Any]:
+        scanned = layouts.is_scanned(self.stored)
+
+        def shape(path: str, rank: int) -> list[int]:
+            leaf = self._leaves.get(f"params/params/{path}")
+            if leaf is None or len(leaf.shape) != rank:
+                raise MismatchError(
+                    f"{self.stored.location} holds no Llama-style decoder: that has an array "
+                    f"params/params/{path} with {rank} axes."
+                )
+            return list(leaf.shape)
+
+        def in_a_layer(path: str, rank: int) -> list[int]:
+            return (
+                shape(f"decoder/layers/{path}", rank + 1)
+                if scanned
+                else shape(f"decoder/layers_0/{path}", rank)
+            )
+
+        vocabulary, width = shape("token_embedder/embedding", 2)
+        query, key = (in_a_layer(f"self_attention/{name}/kernel", 3) for name in ("query", "key"))
+        apart = sum(path.endswith("/self_attention/query/kernel") for path in self._leaves)
+        return {
+            "base_emb_dim": width,
+            "base_mlp_dim": in_a_layer("mlp/wi_0/kernel", 2)[-1],
+            "base_num_query_heads": query[-2],
+            "base_num_kv_heads": key[-2],
+            "head_dim": query[-1],
+            "base_num_decoder_layers": query[LAYER_AXIS] if scanned else apart,
+            "vocab_size": vocabulary,
+            "logits_via_embedding": "params/params/decoder/logits_dense/kernel" not in self._leaves,
+            "scan_layers": scanned,
+        }
+
+    def _with_type(self, config: Config, chosen: Settings) -> Config:
+        """Unless the user chooses, bfloat16 is written only where that loses nothing."""
+        types = {leaf.dtype for leaf in self._leaves.values()}
+        if others := types - set(layouts.FLOAT_TYPES):
+            raise MismatchError(f"{self.stored.location} has parameters of type {', '.join(sorted(others))}.")
+        if "weight_dtype" in chosen:
+            return config
+        lossless = types == {"bfloat16"} and not tensors.scaling_rounds(config)
+        return dataclasses.replace(config, weight_dtype="bfloat16" if lossless else "float32")
+
+    def _find_tokenizer(self, known: Settings, chosen: Settings, used: bool) -> tokenizers.Companions | None:
+        kind, path = self.config.tokenizer_type, self.config.tokenizer_path
+        if path and kind == "bytes":  # a path alone was given
+            names = locate(path).children() or [path]
+            as_json = any(name.endswith(tokenizers.MAIN_FILES["huggingface"]) for name in names)
+            kind = "huggingface" if as_json or path.endswith(".json") else "sentencepiece"
+        if path:
+            return tokenizers.for_export(kind, path)
+        if kind != "bytes" and "tokenizer_type" in chosen:
+            raise UsageError(f"tokenizer_type={kind} needs a tokenizer_path.")
+        trained_on_bytes = kind == "bytes" and "tokenizer_type" in known and used
+        return (
+            tokenizers.for_export(kind, path) if trained_on_bytes and "tokenizer_path" not in chosen else None
+        )
+
+    def run(self, file_bytes: float, on_progress: Callable[[int], None] = lambda nbytes: None) -> None:
+        """config.json comes last: without it, nothing takes the folder for a model."""
+        tensors.warn_if_rounded(self.config)
+        self.out.make_folder()
+        shapes = {tensor.name: tensor.shape for each in self._parameters for tensor in each.tensors}
+        arrays = self._converted(on_progress)
+        try:
+            safetensors.write_model(self.out, shapes, self.config.weight_dtype, arrays, file_bytes)
+        except DamageError as error:
+            raise DamageError(f"{self.stored.location} is damaged: {error}") from error
+        # Left out, the ids would be taken for Llama 2's.
+        tokenizer = self.tokenizer or tokenizers.Companions({}, {"bos_token_id": None, "eos_token_id": None})
+        content = settings.to_hugging_face(self.config) | tokenizer.config
+        for name, data in (*tokenizer.files.items(), (tokenizers.MODEL_CONFIG, folders.as_json(content))):
+            (self.out / name).write_bytes(data)
+
+    def _converted(self, on_progress: Callable[[int], None]) -> Iterator[np.ndarray]:
+        scratch = None if self.out.is_bucket else self.out.path  # the system's may be small, or in memory
+        for parameter in self._parameters:
+            leaf = self._leaves[parameter.path]
+            arrays = (
+                _layers(self.stored, leaf, scratch) if parameter.stacked else map(self.stored.read, [leaf])
+            )
+            for tensor, array in zip(parameter.tensors, arrays, strict=True):
+                on_progress(array.nbytes)
+                if self._interleaved and tensor.is_rotated:
+                    array = layouts.deinterleave(array)
+                yield tensor.to_theirs(array, self.config.weight_dtype)
+
+
+def _layers(stored: Checkpoint, stack: Leaf, scratch: str | None) -> Iterator[np.ndarray]:
+    """The layers of a scanned parameter, one by one.
+
+    A stack is a good part of the model, and each of its chunks may cut through all layers. So the chunks are
+    read once and sorted by layer on disk.
+    """
+
+    def without_layers(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return axes[:LAYER_AXIS] + axes[LAYER_AXIS + 1 :]
+
+    pieces: dict[int, list[tuple[Box, int]]] = collections.defaultdict(list)
+    with tempfile.TemporaryFile(dir=scratch) as spool:
+        for index in indices(grid_of(stack.shape, stack.chunk_shape)):
+            box = box_of(stack.shape, stack.chunk_shape, index)
+            chunk = stored.read_chunks([(stack, index)])[0][tuple(slice(s.stop - s.start) for s in box)]
+            for layer, piece in enumerate(np.moveaxis(chunk, LAYER_AXIS, 0), box[LAYER_AXIS].start):
+                pieces[layer].append((without_layers(box), spool.tell()))
+                spool.write(piece.tobytes())
+        for layer in range(stack.shape[LAYER_AXIS]):
+            array = np.empty(without_layers(stack.shape), stack.numpy_dtype)
+            for box, offset in pieces[layer]:
+                spool.seek(offset)
+                target = array[box]
+                target[...] = np.frombuffer(spool.read(target.nbytes), array.dtype).reshape(target.shape)
+            yield array

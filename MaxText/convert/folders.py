@@ -1,0 +1,28 @@
+"""The folders that a conversion reads and writes."""
+
+import json
+import os
+from typing import Any
+
+from ..runtime.errors import DamageError, UsageError
+from ..runtime.storage import Location
+
+
+def require_empty(out: Location) -> None:
+    """Nothing is overwritten, and no stale file can be taken for part of the result."""
+    if out.children() or (not out.is_bucket and os.path.isfile(out.path)):
+        raise UsageError(f"{out} is not an empty folder. Choose another, or remove it yourself.")
+
+
+def read_json(file: Location) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DamageError(f"{file} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise DamageError(f"{file} must hold a JSON object.")
+    return content
+
+
+def as_json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"

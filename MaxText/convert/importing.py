@@ -1,0 +1,151 @@
+"""From a Hugging Face Llama to a parameters checkpoint, with a config that trains from it."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ..checkpointing import CheckpointManager, Deferred, Leaf, Options, tree
+from ..data.extras import require
+from ..model.parameters import LAYER_AXIS
+from ..runtime.errors import MismatchError, StorageError, UsageError
+from ..runtime.log import logger
+from ..runtime.storage import Location, locate
+from . import folders, safetensors, settings, tensors, tokenizers
+from .safetensors import StoredTensor
+from .tensors import EMBEDDING, OUTPUT, Parameter
+from .tokenizers import MODEL_CONFIG
+
+CONFIG_FILE = "config.yml"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SAVING = Options(
+    async_checkpointing=False, enable_autocheckpoint=False, checkpoint_storage_concurrent_gb=0.125
+)
+
+
+class Import:
+    """Checks all that can be checked, and writes nothing until `run`.
+
+    `source` is a folder or a hub name. `arguments` may set `weight_dtype`, and `scan_layers` for the stored
+    layers. These are apart unless asked: a stack must be in memory whole, and our trainer reads either.
+    """
+
+    def __init__(self, source: str, out: str, arguments: Sequence[str] = (), revision: str | None = None):
+        self.out = locate(out)
+        folders.require_empty(self.out)
+        chosen = settings.given(arguments, ("weight_dtype", "scan_layers"))
+        self._source = source
+        # The config first, so that a model that is refused is not downloaded.
+        found = settings.from_hugging_face(_read_config(_fetch(source, revision, [MODEL_CONFIG])), source)
+        self.config = settings.model_config(
+            settings.stated({"scan_layers": False}, "import") | found | chosen
+        )
+        wanted = [MODEL_CONFIG, "model*.safetensors", safetensors.INDEX, *tokenizers.FILES]
+        self._folder = _fetch(source, revision, wanted)
+        self._tensors = self._without_spares(safetensors.open_model(self._folder))
+        self._parameters = tensors.parameters(self.config)
+        tensors.require_shapes(
+            {name: tensor.shape for name, tensor in self._tensors.items()},
+            {tensor.name: tensor.shape for parameter in self._parameters for tensor in parameter.tensors},
+            f"The weights of {source} are not those that its {MODEL_CONFIG} describes",
+        )
+        self.nbytes = sum(tensor.nbytes for tensor in self._tensors.values())
+
+    def _without_spares(self, found: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Some files also hold RoPE's frequencies, and some hold a tied table under its other name."""
+        found = {name: tensor for name, tensor in found.items() if not name.endswith("rotary_emb.inv_freq")}
+        if self.config.logits_via_embedding and (twin := found.pop(OUTPUT, None)):
+            table = found.setdefault(EMBEDDING, twin)
+            if table is not twin and not np.array_equal(table.read(), twin.read()):
+                raise MismatchError(
+                    f"{self._source} has tie_word_embeddings=true, but its {OUTPUT} is not its {EMBEDDING}. "
+                    "Set it to false in config.json to keep both."
+                )
+        return found
+
+    def run(self, on_progress: Callable[[int], None] = lambda nbytes: None) -> None:
+        """Writes OUT/0, OUT/tokenizer and, last, OUT/config.yml."""
+        tensors.warn_if_rounded(self.config)
+        leaves = [Leaf(parameter.keys, tree.Kind.NUMPY) for parameter in self._parameters]
+        values = [
+            Deferred(each.shape, self.config.weight_dtype, functools.partial(self._load, each, on_progress))
+            for each in self._parameters
+        ]
+        tokenizer = self._copy_tokenizer()
+        flags = (*settings.MODEL_FLAGS, "scan_layers", "weight_dtype")
+        described = {flag: getattr(self.config, flag) for flag in flags} | tokenizer
+        with CheckpointManager(self.out, _SAVING, config=described) as manager:
+            state = tree.nest(leaves, values)
+            manager.save(0, state, metadata={"imported_from": self._source}, force=True)
+        (self.out / CONFIG_FILE).write_bytes(self._training_config(tokenizer).encode())
+
+    def _load(self, parameter: Parameter, on_progress: Callable[[int], None]) -> np.ndarray:
+        def convert(tensor: tensors.Tensor) -> np.ndarray:
+            stored = self._tensors[tensor.name]
+            on_progress(stored.nbytes)
+            return tensor.to_ours(stored.read(), self.config.weight_dtype)
+
+        if not parameter.stacked:
+            return convert(parameter.tensors[0])
+        stack = np.empty(parameter.shape, self.config.weight_dtype)
+        for layer, tensor in zip(np.moveaxis(stack, LAYER_AXIS, 0), parameter.tensors, strict=True):
+            layer[...] = convert(tensor)
+        return stack
+
+    def _copy_tokenizer(self) -> dict[str, Any]:
+        """Returns the flags that name the copy. Their config.json goes along, for its special tokens."""
+        files, target = tokenizers.read_files(self._folder), self.out / "tokenizer"
+        kind = next((kind for kind, main in tokenizers.MAIN_FILES.items() if main in files), None)
+        if kind is None:
+            logger.warning(
+                "%s has no tokenizer. Set tokenizer_type and tokenizer_path to train.", self._source
+            )
+            return {}
+        for name, content in (files | {MODEL_CONFIG: (self._folder / MODEL_CONFIG).read_bytes()}).items():
+            (target / name).write_bytes(content)
+        return {"tokenizer_type": kind, "tokenizer_path": str(target)}
+
+    def _training_config(self, tokenizer: dict[str, Any]) -> str:
+        sections = {
+            "The imported model.": {
+                "load_parameters_path": str(self.out / "0"),
+                **settings.flags_in_use(self.config),
+                "weight_dtype": self.config.weight_dtype,
+                **tokenizer,
+            },
+            "A start for fine-tuning. Name your own run and your own text.": {
+                "run_name": f"{self.out.name}-finetune",
+                "grain_train_files": "builtin:pydoc_train",
+                "learning_rate": 2e-5,
+            },
+        }
+        return "\n".join(
+            f"# {comment}\n{yaml.safe_dump(flags, sort_keys=False, allow_unicode=True)}"
+            for comment, flags in sections.items()
+        )
+
+
+def _read_config(folder: Location) -> dict[str, Any]:
+    if MODEL_CONFIG not in folder.children():
+        raise UsageError(f"There is no {MODEL_CONFIG} in {folder}. Name a model's folder, or OWNER/MODEL.")
+    return folders.read_json(folder / MODEL_CONFIG)
+
+
+def _fetch(source: str, revision: str | None, patterns: list[str]) -> Location:
+    """The folder that holds these files. The hub's client keeps them in its own cache."""
+    if os.path.exists(source) or not _HUB_NAME.fullmatch(source):
+        if revision:
+            raise UsageError(f"A revision needs a hub name, and {source} is a folder.")
+        return locate(source)
+    hub = require("huggingface_hub", "hf", f"{source} is not a folder, and downloading it")
+    errors = require("huggingface_hub.errors", "hf", "Downloading")
+    try:
+        return locate(hub.snapshot_download(source, revision=revision, allow_patterns=patterns))
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+        raise UsageError(f"{source} is not a folder, and the hub does not give it out: {error}") from None
+    except Exception as error:  # the client lets those of its HTTP library through
+        raise StorageError(f"{source} is not a folder, and could not be downloaded: {error}") from error
