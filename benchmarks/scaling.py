@@ -1,0 +1,170 @@
+"""How costs grow: python -m benchmarks.scaling [PART ...] [--scale 0.125]
+
+validation    `fast` validation of 1,000 leaves on 2,048 virtual devices
+planning      one host's plans for Llama 2 7B with Adam on 512 hosts x 8 devices, simulated
+coordination  what a host other than process 0 exchanges with the coordination service, as hosts are added
+growth        ten times the bytes, the leaves and the kept steps
+memory        1 GiB under checkpoint_storage_concurrent_gb=0.125, beside Orbax
+"""
+
+import argparse
+import concurrent.futures
+import json
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from benchmarks.support import simulation
+from benchmarks.support.command import parser_for, show
+from MaxText import checkpointing
+from MaxText.ckpt.bench import Settings, measure
+from MaxText.ckpt.bench.report import OURS, Operation, Report
+from MaxText.ckpt.bench.settings import MODES
+from MaxText.runtime.log import format_bytes
+from tests.support.processes import run_job
+
+T = TypeVar("T")
+
+SAVE, RESTORE = Operation("save"), Operation("restore", "direct", cache="warm")
+
+
+def in_fresh_process(function: Callable[..., T], *args: Any) -> T:
+    """With no cache filled."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def timed(function: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
+
+
+def power_of_two(size: float, least: int) -> int:
+    return max(least, 2 ** round(np.log2(size)))
+
+
+def in_job(module: str, *args: str, hosts: int, devices: int = 1) -> list[Any]:
+    """The JSON that each process of a job prints."""
+    results = run_job(["-m", f"benchmarks.support.{module}", *args], hosts, devices)
+    assert not any(result.returncode for result in results), results
+    return [json.loads(result.stdout) for result in results]
+
+
+def validation(args: argparse.Namespace) -> None:
+    devices = power_of_two(2048 * args.scale, least=8)
+    rows: list[list[object]] = [["hosts", "first call", "again"]]
+    for hosts in (1, 2):  # a single process has nobody to compare its layouts with
+        times = in_job("validation", hosts=hosts, devices=devices // hosts)
+        rows.append([hosts, *(f"{max(seconds):.3f}" for seconds in zip(*times, strict=True))])
+    show(f"Fast validation of 1,000 leaves, each of its own shape, on {devices:,} devices; seconds", rows)
+
+
+def planning(args: argparse.Namespace) -> None:
+    hosts = power_of_two(512 * args.scale, least=32)
+    rows = [["", "", "seconds", "rounds", "transfers", "received / needed"]]
+    for layout, slices in (("32 slices", 32), (f"{8 * hosts:,}-way FSDP", 1)):
+        for what in ("save", *MODES):
+            plan = in_fresh_process(simulation.plan, hosts, slices, what)
+            exchange = [plan.rounds, plan.transfers, f"{plan.received_over_needed:.2f}"]
+            rows.append([layout, what, f"{plan.seconds:.2f}", *(exchange if what != "save" else [""] * 3)])
+    show(f"One host's planning for Llama 2 7B with Adam, unscanned, on {hosts} hosts x 8 devices", rows, 2)
+
+
+def coordination(args: argparse.Namespace) -> None:
+    rows = [["", "hosts", "calls", "bytes", "polls", "process 0: calls", "bytes"]]
+    for hosts in (2, 4, 8) if args.scale >= 1 else (2, 4):
+        with tempfile.TemporaryDirectory(dir=args.directory) as folder:
+            leader, *others = in_job("coordination", folder, hosts=hosts)
+        for name, counts in leader.items():
+            most = [max(other[name][kind] for other in others) for kind in counts]
+            rows.append([name, hosts, *most, counts["calls"], counts["bytes"]])
+    rows[1:] = sorted(rows[1:], key=lambda row: row[0], reverse=True)
+    show("Coordination for 100 arrays: the most of any host but process 0. Polls follow the clock.", rows)
+
+
+def growth(args: argparse.Namespace) -> None:
+    rows = [["", "", "one tenth", "all", "ratio"]]
+
+    def add(name: str, operation: str, few: float, many: float) -> None:
+        rows.append([name, operation, f"{few:.3f}", f"{many:.3f}", f"{many / few:.1f}"])
+
+    for workload, scale in (("large", args.scale), ("small", 5 * args.scale)):
+        few, many = (run(args, workload=workload, scale=scale * share) for share in (0.1, 1))
+        name = format_bytes(many.state_bytes) if workload == "large" else f"{many.state_arrays:,} leaves"
+        for operation in (SAVE, RESTORE):
+            add(name, operation.kind, *(report.result(OURS, operation).job.seconds for report in (few, many)))
+    kept = max(1, round(100 * args.scale))
+    few_kept, many_kept = (time_with_kept_steps(args, count) for count in (kept, 10 * kept))
+    for part in few_kept:
+        add(f"{10 * kept:,} kept steps", part, few_kept[part], many_kept[part])
+    show("Ten times as much; seconds", rows, names=2)
+
+
+def time_with_kept_steps(args: argparse.Namespace, count: int) -> dict[str, float]:
+    options = checkpointing.Options(checkpoint_period=1, max_num_checkpoints_to_keep=count)
+    state = {"weights": np.arange(1024.0)}
+
+    def relaunch(step: int) -> dict[str, float]:
+        started = time.perf_counter()
+        with checkpointing.CheckpointManager(folder, options) as manager:
+            return {
+                "start": time.perf_counter() - started,
+                "restore": timed(lambda: manager.restore(state)),
+                "save and delete": timed(lambda: (manager.save(step, state), manager.wait_until_finished())),
+            }
+
+    with tempfile.TemporaryDirectory(dir=args.directory) as folder:
+        with checkpointing.CheckpointManager(folder, options) as manager:
+            for step in range(count):
+                manager.save(step, state)
+        rounds = [relaunch(count + number) for number in range(2 * args.repeats + 1)]
+    return {part: statistics.median(times[part] for times in rounds) for part in rounds[0]}
+
+
+def memory(args: argparse.Namespace) -> None:
+    cap = 0.125 * args.scale
+    rows = [["", "", "save", "restore, beyond its result"]]
+    for arrays in (32, 1):
+        flags = [f"checkpoint_storage_concurrent_gb={cap}"]
+        report = run(args, scale=args.scale, arrays=arrays, compare=True, flags=flags)
+        for name in dict.fromkeys(result.contender for result in report.results()):
+            # A bound is about the worst case, so this is no median; and the warm-up counts too.
+            save, restore = (
+                max(
+                    sample.job.peak_memory_bytes
+                    for sample in report.samples
+                    if (sample.contender, sample.operation.kind) == (name, kind)
+                )
+                for kind in ("save", "restore")
+            )
+            extra = max(0, restore - report.state_bytes)
+            rows.append([f"{arrays} array(s)", name, format_bytes(save), format_bytes(extra)])
+    title = f"The most memory added for {format_bytes(report.state_bytes)}"
+    show(f"{title}; ours under a cap of {format_bytes(cap * 2**30)}, Orbax as MaxText sets it up", rows, 2)
+
+
+def run(args: argparse.Namespace, **settings: Any) -> Report:
+    report = measure(args.directory, Settings(repeats=args.repeats, **settings))
+    assert report
+    return report
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (validation, planning, coordination, growth, memory)}
+    parser = parser_for(__doc__, parts)
+    parser.add_argument("--scale", type=float, default=1.0, help="of devices, hosts, bytes and steps (1)")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds after the warm-up (3)")
+    parser.add_argument("--directory", default=tempfile.gettempdir(), help="a folder on the disk to measure")
+    args = parser.parse_args()
+    for name in args.parts:
+        parts[name](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Checkpoints on a slow bucket: python -m benchmarks.slow_storage [limits] [pause] [model] [--scale 0.1]
+
+limits  the stand-in bucket alone, to show that its settings are what holds a client back
+pause   the training pause, against the latency and the number of arrays
+model   SmolLM2-135M with Adam on 4 hosts in 2 slices: requests beside Orbax, striped against direct
+
+Requests and bytes are counted by the bucket, listings and small files included. Needs `unshare` and `ip`.
+"""
+
+import argparse
+import concurrent.futures
+import http.client
+import math
+import statistics
+import time
+
+from benchmarks.support.command import parser_for, show
+from benchmarks.support.slow_bucket import SlowBucket, isolate, slow_bucket
+from MaxText.ckpt.bench import Settings, measure
+from MaxText.ckpt.bench.report import OURS, Operation, Report, Result
+from MaxText.ckpt.bench.settings import MODES
+from MaxText.runtime.log import format_bytes
+from tests.support.bucket import BUCKET
+
+MIB = 2**20
+
+
+def limits(args: argparse.Namespace) -> None:
+    rows = [["latency", "bandwidth", "one small read", "16 readers of 4 MiB ranges"]]
+    for latency, bandwidth in ((0, math.inf), (args.latency, args.bandwidth)):
+        with slow_bucket(latency / 1000, bandwidth * MIB) as bucket:
+            small, speed = _probe(bucket)
+        rows.append(
+            [f"{latency:g} ms", f"{bandwidth:g} MiB/s", f"{small * 1000:.1f} ms", f"{speed:.0f} MiB/s"]
+        )
+    show("The bucket alone", rows, names=0)
+
+
+def _probe(bucket: SlowBucket) -> tuple[float, float]:
+    def call(method: str, path: str, body: bytes = b"", **headers: str) -> float:
+        started, connection = time.perf_counter(), http.client.HTTPConnection("127.0.0.1", bucket.server_port)
+        connection.request(method, path, body, headers)
+        connection.getresponse().read()
+        connection.close()
+        return time.perf_counter() - started
+
+    def read(nbytes: int) -> float:
+        return call("GET", f"/storage/v1/b/{BUCKET}/o/probe?alt=media", Range=f"bytes=0-{nbytes - 1}")
+
+    call("POST", f"/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name=probe", bytes(16 * MIB))
+    small = statistics.median(read(1) for _ in range(9))
+    started = time.perf_counter()
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        list(pool.map(read, [4 * MIB] * 64))
+    return small, 4 * 64 / (time.perf_counter() - started)
+
+
+def pause(args: argparse.Namespace) -> None:
+    rows = [["", "arrays", "latency", "pause", "commit", "requests", "restore", "requests"]]
+    for share in (0.1, 1):
+        for latency in (0, args.latency):
+            settings = Settings(
+                workload="small", scale=share * args.scale, compare=True, repeats=args.repeats
+            )
+            with slow_bucket(latency / 1000, args.bandwidth * MIB) as bucket:
+                report = _measure(bucket, settings)
+            for name in (OURS, "orbax"):
+                save, restore = (result for result in report.results() if result.contender == name)
+                row = [name, f"{report.state_arrays:,}", f"{latency:g} ms", f"{save.job.pause_seconds:.3f}"]
+                for result in (save, restore):
+                    row += [f"{result.job.seconds:.2f}", _traffic(bucket, report, result)[0]]
+                rows.append(row)
+    show(f"Small arrays on 8 devices, at {args.bandwidth:g} MiB/s; seconds", rows)
+
+
+def model(args: argparse.Namespace) -> None:
+    settings = Settings(
+        workload="smollm2-135m",
+        unscanned=True,
+        scale=args.scale,
+        hosts=4,
+        devices=2,
+        slices=2,
+        modes=MODES,
+        compare=True,
+        repeats=args.repeats,
+    )
+    with slow_bucket(args.latency / 1000, args.bandwidth * MIB) as bucket:
+        report = _measure(bucket, settings)
+    rows = [["", "", "seconds", "pause", "requests", "bytes"]]
+    for result in report.results():
+        paused = f"{result.job.pause_seconds:.3f}" if result.operation.kind == "save" else ""
+        traffic = _traffic(bucket, report, result)
+        rows.append([str(result.operation), result.contender, f"{result.job.seconds:.2f}", paused, *traffic])
+    show(f"{report.title}; {args.latency:g} ms, {args.bandwidth:g} MiB/s", rows, names=2)
+    direct, striped = (report.result(OURS, Operation("restore", mode)) for mode in ("direct", "striped"))
+    print(f"  striped is {direct.job.seconds / striped.job.seconds:.2f} times as fast as direct")
+
+
+def _measure(bucket: SlowBucket, settings: Settings) -> Report:
+    report = measure(f"{bucket.url}/bench", settings)
+    assert report
+    return report
+
+
+def _traffic(bucket: SlowBucket, report: Report, result: Result) -> tuple[str, str]:
+    """The median requests and bytes that reached the bucket while the operation ran."""
+    rounds = [
+        bucket.requests_between(sample.started, sample.started + sample.job.seconds)
+        for sample in report.samples
+        if sample.round and (sample.contender, sample.operation) == (result.contender, result.operation)
+    ]
+    nbytes = statistics.median(sum(request.nbytes for request in requests) for requests in rounds)
+    return f"{statistics.median(map(len, rounds)):,.0f}", format_bytes(nbytes)
+
+
+def main() -> None:
+    parts = {"limits": limits, "pause": pause, "model": model}
+    parser = parser_for(__doc__, parts)
+    parser.add_argument("--scale", type=float, default=1.0, help="of the states (1)")
+    parser.add_argument("--latency", type=float, default=50, help="milliseconds a request (50)")
+    parser.add_argument("--bandwidth", type=float, default=100, help="MiB/s for all hosts together (100)")
+    parser.add_argument("--repeats", type=int, default=1, help="rounds after the warm-up (1)")
+    args = parser.parse_args()
+    isolate("benchmarks.slow_storage")
+    for name in args.parts:
+        parts[name](args)
+
+
+if __name__ == "__main__":
+    main()

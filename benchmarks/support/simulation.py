@@ -1,0 +1,95 @@
+"""One host's planning in a cluster that does not exist: the real planners, with no devices."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from MaxText import model
+from MaxText.checkpointing import Leaf, Options, save_plan, tree
+from MaxText.checkpointing.exchange_plan import ExchangePlanner
+from MaxText.checkpointing.restore_plan import Need, plan_restore
+from MaxText.checkpointing.tiling import Index, Tiling, whole
+from MaxText.ckpt.bench import Settings
+from MaxText.runtime.mesh import AXES
+
+DEVICES_A_HOST = 8
+
+
+class Planning(NamedTuple):
+    seconds: float
+    rounds: int = 0
+    transfers: int = 0
+    received_over_needed: float = 0.0
+    """For the host where it is highest, padding included."""
+
+
+def plan(hosts: int, slices: int, what: str) -> Planning:
+    """Plans "save", or a restore in that mode, of Llama 2 7B with Adam, as the last host of the first slice.
+
+    Call it in a fresh process, since the planners cache.
+    """
+    process = hosts // slices - 1
+    mesh: Any = jax.sharding.AbstractMesh((slices, hosts * DEVICES_A_HOST // slices, 1), AXES)
+    flat = tree.flatten(model.abstract_state(Settings(workload="llama2-7b", unscanned=True).config(), mesh))
+    stored = [pair for pair in zip(flat.leaves, flat.values, strict=True) if pair[0].has_chunks]
+
+    started = time.perf_counter()
+    tiling_of = functools.cache(functools.partial(_tiling, mesh))
+    tilings = [tiling_of(value.sharding.spec, value.ndim) for _, value in stored]
+    tiling_seconds = time.perf_counter() - started
+    arrays = [(_chunked(leaf, tiling), tiling) for (leaf, _), tiling in zip(stored, tilings, strict=True)]
+    if what == "save":
+        save_plan.chunks_to_write(arrays, process)
+        return Planning(time.perf_counter() - started)
+
+    started = time.perf_counter() - tiling_seconds  # a restore finds the chunk shapes in the manifest
+    readers = tuple(range(hosts // slices if what == "single_slice" else hosts))
+    needs = [
+        Need(leaf.shape, leaf.numpy_dtype.itemsize, leaf.chunk_shape, tiling, whole(readers, len(leaf.shape)))
+        for leaf, tiling in arrays
+    ]
+    restore = plan_restore(needs, process, what != "direct", _round_bytes(arrays))
+    planner = ExchangePlanner(restore.routes, process, hosts, unit=4 * DEVICES_A_HOST)
+    transfers = [transfer for round_ in restore.rounds for transfer in planner.transfers(round_.route_bytes)]
+    seconds = time.perf_counter() - started
+
+    received = np.zeros(hosts)
+    for transfer in transfers:
+        received[list(transfer.pairs.values())] += transfer.slot_bytes
+    needed = _needed(arrays)
+    worst = max(received[host] / needed(host) for host in range(hosts))
+    return Planning(seconds, len(restore.rounds), len(transfers), worst)
+
+
+def _tiling(mesh: Any, spec: Any, rank: int) -> Tiling:
+    """What `placement` would find, with the hosts' devices laid over the mesh in order."""
+    entries = [*spec, *[None] * (rank - len(spec))]
+    axes = [(entry,) if isinstance(entry, str) else entry or () for entry in entries]
+    holders: dict[Index, set[int]] = {}
+    for device, place in enumerate(np.ndindex(*mesh.axis_sizes)):
+        at = dict(zip(AXES, place, strict=True))
+        cell = tuple(functools.reduce(lambda n, a: n * mesh.shape[a] + at[a], names, 0) for names in axes)
+        holders.setdefault(cell, set()).add(device // DEVICES_A_HOST)
+    return Tiling.of(tuple(math.prod(mesh.shape[axis] for axis in names) for names in axes), holders)
+
+
+def _chunked(leaf: Leaf, tiling: Tiling) -> Leaf:
+    chunk_shape = save_plan.chunk_shape(leaf.shape, leaf.numpy_dtype.itemsize, tiling)
+    return dataclasses.replace(leaf, chunk_shape=chunk_shape)
+
+
+def _round_bytes(arrays: list[tuple[Leaf, Tiling]]) -> int:
+    """The size of a round that `ArrayReader` chooses under the default options."""
+    share = sum(leaf.nbytes // len(tiling.groups) for leaf, tiling in arrays)
+    return min(int(np.clip(share // 8, 32 * 2**20, 512 * 2**20)), Options().memory_cap // 12)
+
+
+def _needed(arrays: list[tuple[Leaf, Tiling]]) -> Callable[[int], int]:
+    cells = [(leaf.nbytes // tiling.holders.size, tiling) for leaf, tiling in arrays]
+    return lambda host: sum(nbytes * tiling.count_held(host) for nbytes, tiling in cells)
