@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import os
 import urllib.parse
@@ -37,10 +38,10 @@ class Damage:
 
 @dataclasses.dataclass(frozen=True)
 class _BadValue:
-    """A chunk or an array's header. It is stored under one of `keys`, depending on the zarr version."""
+    """A chunk or an array's header."""
 
     leaf: Leaf
-    keys: tuple[str, ...]
+    key: str
     problem: str
 
 
@@ -83,6 +84,7 @@ class Verification:
 
     def _check_chunks(self, stored: Checkpoint, on_progress: Callable[[int], None]) -> list[_BadValue]:
         bad: list[_BadValue] = []
+        chunk_key = _zarr2_key if _is_zarr2(stored) else zarr.chunk_key
 
         def chunks() -> Iterator[tuple[int, ChunkId]]:
             for leaf in self.arrays:
@@ -92,7 +94,7 @@ class Verification:
             if _problem(stored.read_chunks, batch):  # which names only the first
                 for leaf, index in batch:
                     if problem := _problem(stored.read_chunks, [(leaf, index)]):
-                        bad.append(_BadValue(leaf, _chunk_keys(leaf, index), problem))
+                        bad.append(_BadValue(leaf, chunk_key(leaf, index), problem))
             on_progress(sum(leaf.nbytes // math.prod(_grid(leaf)) for leaf, _ in batch))
 
         Pump(_MEMORY, min(8, os.cpu_count() or 1), math.inf, Progress()).run(chunks(), check)
@@ -105,11 +107,8 @@ class Verification:
         is_ocdbt = stored.manifest.use_ocdbt if stored.manifest else (items / stores.OCDBT_MANIFEST).exists()
         index = _OcdbtIndex(items) if is_ocdbt else None
         groups: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
-        for value in sorted(bad, key=lambda value: value.keys):
-            if index:
-                file = index.file_of(value.keys)
-            else:
-                file = next((key for key in value.keys if (items / key).exists()), value.keys[0])
+        for value in sorted(bad, key=lambda value: value.key):
+            file = index.file_of(value.key.encode()) if index else value.key
             groups[file and prefix + file, value.leaf.path].append(value.problem)
         return [
             Damage(file or None, leaf, problems[0] + f" (and {len(problems) - 1} more)" * (len(problems) > 1))
@@ -129,8 +128,14 @@ def _grid(leaf: Leaf) -> tuple[int, ...]:
     return grid_of(leaf.shape, leaf.chunk_shape)
 
 
-def _chunk_keys(leaf: Leaf, index: Index) -> tuple[str, str]:
-    return zarr.chunk_key(leaf, index), f"{leaf.name}/{'.'.join(map(str, index)) or 0}"
+def _is_zarr2(stored: Checkpoint) -> bool:
+    if not isinstance(stored, ForeignCheckpoint):
+        return False
+    return not json.loads(read_small_file(stored.items, orbax.TREE_METADATA)).get("use_zarr3")
+
+
+def _zarr2_key(leaf: Leaf, index: Index) -> str:
+    return f"{leaf.name}/{'.'.join(map(str, index)) or 0}"
 
 
 def _check_files(stored: OwnCheckpoint) -> list[Damage]:
@@ -156,7 +161,7 @@ def _check_header(stored: OwnCheckpoint, leaf: Leaf) -> _BadValue | None:
             raise DamageError(f"{key} is {'not what was written' if found.state == 'value' else 'missing'}")
 
     problem = _problem(check)
-    return _BadValue(leaf, (key,), problem) if problem else None
+    return _BadValue(leaf, key, problem) if problem else None
 
 
 class _OcdbtIndex:
@@ -172,11 +177,8 @@ class _OcdbtIndex:
             return stores.reading("the index", lambda: ts.ocdbt.dump(base, reference).result())
         return None
 
-    def file_of(self, keys: tuple[str, ...]) -> str:
-        """Empty if the index is intact and has none of the keys."""
-        return next(filter(None, (self._find(key.encode()) for key in keys)), "")
-
-    def _find(self, key: bytes) -> str:
+    def file_of(self, key: bytes) -> str:
+        """Empty if the index is intact and lacks the key."""
         root = self._node(None)
         if not root or not root.get("versions"):
             return stores.OCDBT_MANIFEST

@@ -23,6 +23,8 @@ COMMANDS = {
     "bench": "measure saving and restoring",
 }
 _NEED_DEVICES = {"bench"}
+# The tool may be run beside a job, whose accelerators it must not take and whose variables it inherits.
+_ALONE_ON_THE_CPU = {"JAX_PLATFORMS": "cpu", "JAX_NUM_PROCESSES": "1", "JAX_PROCESS_ID": "0"}
 _STATUSES = "Exit status: 0 fine; 1 damage, a difference or a failure; 2 something must be changed first."
 _SIGPIPE = 13  # which Windows has no name for
 
@@ -51,8 +53,8 @@ def _run(arguments: list[str]) -> int:
             name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         if arguments[:1] == [name]:
-            if name not in _NEED_DEVICES:  # a job on this host may be using them
-                os.environ["JAX_PLATFORMS"] = "cpu"
+            if name not in _NEED_DEVICES:
+                os.environ.update(_ALONE_ON_THE_CPU)
             module = importlib.import_module(f"{__package__}.{name}{'_' * keyword.iskeyword(name)}")
             command.description = module.__doc__
             module.add_arguments(command)

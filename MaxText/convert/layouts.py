@@ -17,7 +17,7 @@ from ..model.parameters import LAYER_AXIS, Params
 from ..pyconfig import Config
 from ..runtime.errors import MismatchError
 from ..runtime.log import logger
-from .settings import SHAPELESS_FLAGS
+from .settings import SHAPELESS_FLAGS, flags_in_use
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 _RANDOM_KEYS = "nnx_aux"
@@ -44,6 +44,7 @@ def adapt_params(config: Config, stored: Checkpoint, template: Any) -> Adaptatio
         return wanted.update(dtype=leaf.numpy_dtype) if leaf and leaf.dtype in FLOAT_TYPES else wanted
 
     def cast(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        array = jnp.asarray(array)  # NumPy's, if the template has no shardings
         return array if array.dtype == wanted.dtype else _replacing(array, array.astype(wanted.dtype))
 
     def finish(params: Any) -> Any:
@@ -112,7 +113,7 @@ def _adapt(config: Config, stored: Checkpoint, template: Any) -> Adaptation:
 
 def _warn_of_another_model(config: Config, stored: Checkpoint) -> None:
     """These flags change what the weights compute, and no shape shows it."""
-    now = {flag: getattr(config, flag) for flag in SHAPELESS_FLAGS}
+    now = {flag: value for flag, value in flags_in_use(config).items() if flag in SHAPELESS_FLAGS}
     if changes := config_changes(stored.manifest.config if stored.manifest else None, now):
         listed = ", ".join(f"{flag}={was} (now {value})" for flag, (was, value) in changes.items())
         logger.warning("These parameters were made for %s.", listed)

@@ -1,0 +1,89 @@
+"""What all commands share."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from MaxText.ckpt import output
+from MaxText.ckpt.__main__ import COMMANDS
+from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, contents, refusal, save
+from tests.support.processes import environment, run_job
+
+EVERY_HELP = """
+import contextlib, sys
+from MaxText.ckpt.__main__ import COMMANDS, main
+for arguments in (["--help"], *([name, "--help"] for name in COMMANDS)):
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+print("heavy:", sorted({"jax", "tensorstore", "orbax"} & set(sys.modules)))
+"""
+
+
+def test_help_needs_no_heavy_library():
+    [result] = run_job(["-c", EVERY_HELP])
+    assert result.stdout.endswith("heavy: []\n"), result.stderr
+    assert all(f"usage: maxtext-ckpt {name} " in result.stdout for name in COMMANDS)
+
+
+def test_a_closed_pipe_is_no_error_and_the_hosts_job_and_accelerators_are_left_alone(tmp_path):
+    job = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:0", "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "1"}
+    reader, writer = os.pipe()
+    os.close(reader)
+    ckpt("export", FIXTURES / "scanned", tmp_path / "model")
+    result = subprocess.run(
+        [sys.executable, "-m", "MaxText.ckpt", "import", tmp_path / "model", tmp_path / "out"],
+        env=environment({"JAX_PLATFORMS": "tpu", **job}),
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    os.close(writer)
+    assert (result.returncode, "Traceback" in result.stderr) == (141, False), result.stderr
+    assert (tmp_path / "out/config.yml").exists()
+
+
+@pytest.mark.parametrize(
+    "command", ["ls {}", "inspect {}", "verify {}", "diff {} {}", "rewind {} 1", "export {} x"]
+)
+def test_a_wrong_path_is_named_and_not_created(tmp_path, command):
+    path = tmp_path / "typo"
+    assert str(path) in refusal(*(word.format(path) for word in command.split()))
+    assert not path.exists()
+
+
+def test_readers_change_nothing(tmp_path):
+    before = contents(save(tmp_path, {1: {"w": np.ones(4)}}))
+    for command in (["ls"], ["inspect"], ["verify"], ["diff", tmp_path]):
+        assert ckpt(*command, tmp_path).returncode == 0
+    assert contents(tmp_path) == before
+
+
+def test_stored_text_cannot_drive_the_terminal(tmp_path):
+    save(tmp_path, {1: {"a\x1b[2J\nb": np.ones(2), "note": "\x07\x9b\u202e"}, 2: {"note": "é"}})
+    for command in (["inspect"], ["diff", tmp_path / "2"]):
+        printed = ckpt(*command, tmp_path / "1").stdout
+        assert r"a\x1b[2J\nb" in printed
+        assert printed.replace("\n", "").isprintable()
+
+
+def test_every_command_works_in_a_bucket(bucket):
+    save(bucket, {step: {"w": np.full(600, step, np.float32)} for step in (1, 2)})
+    assert ckpt_json("inspect", bucket, "--stats")["statistics"]["w"]["mean"] == 2
+    assert [step["state"] for step in ckpt_json("verify", bucket)["steps"]] == ["good", "good"]
+    assert ckpt_json("diff", f"{bucket}/1", f"{bucket}/2", status=1)["values"]["w"]["max_abs"] == 1
+    assert ckpt_json("rewind", bucket, 1)["continues_from"] == 1
+    assert [step["state"] for step in ckpt_json("ls", bucket)["steps"]] == ["good", "set aside"]
+    assert ckpt_json("rewind", bucket, "--undo")["continues_from"] == 2
+    assert not ckpt_json("verify", bucket)["damaged"]
+
+
+def test_long_work_shows_progress_and_short_work_does_not(capsys):
+    times = iter([0, 1, 20])
+    with output.Meter("Reading", 4096, clock=lambda: next(times)) as meter:
+        meter.advance(1024)
+        assert capsys.readouterr().err == ""
+        meter.advance(1024)
+    assert capsys.readouterr() == ("", "Reading: 50% of 4.0 KiB, 102 B/s\n")
