@@ -20,7 +20,7 @@ class Journal:
         """Replaces the file; so a job that we superseded, and that still has it open, no longer
         reaches it."""
         location.write_bytes(contents)
-        self._location = location
+        self.location = location
         self._file = None if location.is_bucket else open(location.path, "ab", buffering=0)  # noqa: SIM115
         self._durable = contents if location.is_bucket else b""
         self._pending: list[bytes] = []
@@ -66,12 +66,12 @@ class Journal:
             os.fsync(self._file.fileno())
         else:
             contents = b"".join([self._durable, *entries])
-            self._location.write_bytes(contents)
+            self.location.write_bytes(contents)
             self._durable = contents
         with self._lock:
             del self._pending[: len(entries)]
 
     def _warn(self, error: OSError) -> None:
         if not self._warned:
-            logger.warning("Could not write to %s: %s", self._location, error)
+            logger.warning("Could not write to %s: %s", self.location, error)
         self._warned = True

@@ -1,7 +1,7 @@
 """What a run reports: a line a step on the console, `metrics_file`, and TensorBoard's summaries."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -32,8 +32,8 @@ class Metrics:
         if jax.process_index() > 0:
             return
         if config.metrics_file:
-            carried = metadata.get(_PENDING, []) if isinstance(metadata, dict) else []
             file = locate(config.metrics_file)
+            carried = metadata.get(_PENDING, {}).get(str(file), []) if isinstance(metadata, dict) else []
             self._lines = _open("metrics_file", file, lambda: _lines_before(first_step, file, carried))
         if config.enable_tensorboard:
             file = locate(config.tensorboard_dir) / tensorboard.file_name()
@@ -61,10 +61,12 @@ class Metrics:
             {f"checkpoint/{event.kind}_{name}": x for name, x in figures.items()},
         )
 
-    def pending(self) -> dict[str, list[str]] | None:
+    def pending(self) -> dict[str, Any] | None:
         """The lines that are not durable yet. They ride along in a checkpoint, so that a resume
         leaves no gap."""
-        return {_PENDING: [line.decode() for line in self._lines.pending()]} if self._lines else None
+        if not self._lines:
+            return None
+        return {_PENDING: {str(self._lines.location): [line.decode() for line in self._lines.pending()]}}
 
     def close(self) -> None:
         for journal in filter(None, (self._lines, self._summaries)):
@@ -77,7 +79,7 @@ class Metrics:
             self._summaries.append(tensorboard.scalars(step, values))
 
 
-def _open(flag: str, file: Location, contents: Any) -> Journal:
+def _open(flag: str, file: Location, contents: Callable[[], bytes]) -> Journal:
     try:
         return Journal(file, contents())
     except OSError as error:
@@ -92,7 +94,7 @@ def _lines_before(first_step: int, file: Location, carried: list[str]) -> bytes:
     try:
         *lines, _torn = file.read_bytes().split(b"\n")
     except FileNotFoundError:
-        lines = []
+        return b""
     if lines and _step_of(lines[0]) is None:
         raise UsageError(f"metrics_file: {file} exists and holds something else. Choose another name.")
     unique = dict.fromkeys([*lines, *(line.encode().rstrip(b"\n") for line in carried)])

@@ -1,0 +1,9 @@
+"""The short form of the soak; `make soak` is the long one."""
+
+from tests.soak import soak
+
+
+def test_a_few_random_faults_change_nothing(tmp_path):
+    assert "equal the undisturbed run's" in soak(
+        tmp_path, faults=6, seed=1, only={"kill", "preempt", "fill_disk"}
+    )
