@@ -21,7 +21,7 @@ from .data_position import DataIterator
 from .foreign import ForeignCheckpoint
 from .options import Options
 from .reading import check_mode
-from .restoring import Adapter, Request, Restored, restore
+from .restoring import Adapter, Request, Restored, on_active_mesh, restore
 from .snapshot import is_global
 from .tree import Kind, Leaf
 
@@ -49,7 +49,7 @@ def load(
 
     If the template has arrays that span processes, or the restore mode is not `direct`, all must call this.
     """
-    options = options or Options()
+    options, template = options or Options(), on_active_mesh(template)
     request = Request(template, data_iterator, partial, adapt, config)
     with _channel(template, options) as channel:
         check_mode(options, channel)

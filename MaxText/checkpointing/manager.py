@@ -19,7 +19,7 @@ from .loading import PathLike, summary
 from .options import Options
 from .reading import check_mode
 from .recovery import Recovery
-from .restoring import Adapter, Request, Restored
+from .restoring import Adapter, Request, Restored, on_active_mesh
 from .run import ClaimedRun
 from .saver import Contents, Event, Saver, as_json
 from .schedule import Schedule
@@ -92,6 +92,7 @@ class CheckpointManager:
             return None
         with self._channel.preparing("restoring"):
             self.wait_until_finished()
+            template = on_active_mesh(template)
             flat = tree.flatten(template)
         if self._saver:
             self._saver.run.check_space(self._channel, sum(leaf.nbytes for leaf in flat.leaves))

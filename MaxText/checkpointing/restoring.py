@@ -67,7 +67,6 @@ def restore(
 ) -> Restored:
     """Restores on all processes. `name`, such as "step 5", is for messages."""
     started, phase = time.perf_counter(), f"restoring {name}"
-    mesh = jax.sharding.get_mesh()  # set for this thread only
     opened: list[Any] = []
 
     def open_and_compare(progress: Progress) -> None:
@@ -77,7 +76,6 @@ def restore(
             source.check_files()
         how = request.adapt(source, request.template) if request.adapt else Adaptation(request.template)
         flat = tree.flatten(how.template)
-        flat = dataclasses.replace(flat, values=[_on_mesh(value, mesh) for value in flat.values])
         _compare(source, flat, request, how.ignore)
         if request.data_iterator is not None:
             _restore_position(source, request.data_iterator, how.needs_data_position)
@@ -105,14 +103,20 @@ def restore(
     )
 
 
-def _on_mesh(value: Any, mesh: Any) -> Any:
-    """`jax.eval_shape` gives shardings over a mesh without devices; the active mesh supplies them."""
-    if not isinstance(value, jax.ShapeDtypeStruct):
-        return value
-    if not isinstance(getattr(value.sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return value
-    sharding = None if mesh.empty else jax.sharding.NamedSharding(mesh, value.sharding.spec)
-    return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding, weak_type=value.weak_type)
+def on_active_mesh(template: Any) -> Any:
+    """`jax.eval_shape` gives shardings over a mesh without devices; this thread's active mesh
+    supplies them."""
+    mesh = jax.sharding.get_mesh()
+
+    def is_abstract(value: Any) -> bool:
+        own_mesh = getattr(getattr(value, "sharding", None), "mesh", None)
+        return isinstance(value, jax.ShapeDtypeStruct) and isinstance(own_mesh, jax.sharding.AbstractMesh)
+
+    def concrete(value: Any) -> Any:
+        sharding = None if mesh.empty else jax.sharding.NamedSharding(mesh, value.sharding.spec)
+        return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding, weak_type=value.weak_type)
+
+    return jax.tree.map(lambda value: concrete(value) if is_abstract(value) else value, template)
 
 
 def _prepare(source: Checkpoint, wanted: Leaf, template: Any, channel: Channel) -> Any:

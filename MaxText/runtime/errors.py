@@ -44,6 +44,8 @@ def explain(error: BaseException) -> CheckpointError:
     """Turns any exception into one of ours, keeping its text."""
     if isinstance(error, CheckpointError):
         return error
+    if isinstance(error, KeyboardInterrupt):
+        return CheckpointError("Interrupted.")
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         explained: CheckpointError = StorageError(f"The disk is full: {error}" if full else str(error))
