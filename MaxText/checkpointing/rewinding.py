@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ..runtime.agreement import Progress
 from ..runtime.errors import DamageError, UsageError
+from ..runtime.log import logger
 from ..runtime.storage import Location, locate
 from . import lease, orbax_format, probe, steps, zarr
 from .loading import PathLike
@@ -21,8 +22,8 @@ class _Rewind:
     """Noted before anything moves, so that one that was interrupted can be undone too."""
 
     step: int
-    later: list[str]
-    """The identities of the steps after it."""
+    had: list[str]
+    """The identities of all steps that the run had."""
 
 
 def rewind(directory: PathLike, step: int) -> dict[int, Location]:
@@ -38,8 +39,8 @@ def rewind(directory: PathLike, step: int) -> dict[int, Location]:
     _require_idle(run)
     history = _read_history(run)
     with _claimed(run) as (claim, folders):
-        noted = _Rewind(step, for_each(later, _identity))
-        resumes = history and history[-1].step == step and set(noted.later) <= set(history[-1].later)
+        noted = _Rewind(step, for_each(found, _identity))
+        resumes = history and history[-1].step == step and set(noted.had) <= set(history[-1].had)
         if later and not resumes:
             _write_history(run, [*history, noted])
         moved = {}
@@ -58,15 +59,18 @@ def undo_rewind(directory: PathLike) -> list[int]:
     if not history:
         raise UsageError(f"There is no rewind to undo in {run}.")
     last = history.pop()
-    present = _by_identity([folder for folder in _committed(run) if folder.step > last.step])
-    if others := [folder.step for identity, folder in present.items() if identity not in last.later]:
+    present = _by_identity(_committed(run))
+    if others := [folder.step for identity, folder in present.items() if identity not in last.had]:
         raise UsageError(
             f"{run} has saved {steps.name_steps(others)} since it was rewound to step {last.step}, and two "
             "histories must not mix. Nothing was changed. To train on from a step that was set aside, start "
             "another run with load_full_state_path."
         )
     aside = _by_identity([folder for folder in steps.scan_set_aside(run) if folder.state is State.SET_ASIDE])
-    returning = [aside[identity] for identity in last.later if identity in aside.keys() - present.keys()]
+    away = [each for each in last.had if each not in present and _step_of(each) > last.step]
+    if lost := [_step_of(each) for each in away if each not in aside]:
+        logger.warning("%s no longer holds %s.", run / steps.SET_ASIDE, steps.name_steps(lost))
+    returning = [aside[each] for each in away if each in aside]
     with _claimed(run) as (claim, folders):
         for folder in reversed(returning):  # the newest first, so that the run never continues from another
             claim.check()
@@ -109,6 +113,10 @@ def _identity(folder: StepFolder) -> str:
     """Tells two steps of one number apart, MaxText's too: this file holds the time of the save."""
     file = folder.location / orbax_format.STEP_METADATA
     return f"{folder.step}:{zarr.checksum(file.read_bytes() if file.exists() else b''):08x}"
+
+
+def _step_of(identity: str) -> int:
+    return int(identity.partition(":")[0])
 
 
 def _by_identity(folders: list[StepFolder]) -> dict[str, StepFolder]:

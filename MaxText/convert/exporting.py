@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf, open_checkpoint
 from ..checkpointing.tiling import Box, box_of, grid_of, indices
+from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
 from ..pyconfig.sources import Settings
@@ -50,7 +51,7 @@ class Export:
             f"{stored.location} cannot be written as a Llama with these settings",
         )
         self._interleaved = layouts.is_interleaved(self.config, stored)
-        self.tokenizer = self._find_tokenizer(known, chosen, saved.get("tokenize_train_data", True))
+        self.tokenizer = self._find_tokenizer(saved, chosen)
         self.nbytes = sum(leaf.nbytes for leaf in self._leaves.values())
 
     def _flags_from_shapes(self) -> dict[str, Any]:
@@ -97,20 +98,19 @@ class Export:
         lossless = types == {"bfloat16"} and not tensors.scaling_rounds(config)
         return dataclasses.replace(config, weight_dtype="bfloat16" if lossless else "float32")
 
-    def _find_tokenizer(self, known: Settings, chosen: Settings, used: bool) -> tokenizers.Companions | None:
+    def _find_tokenizer(self, saved: Mapping[str, Any], chosen: Settings) -> tokenizers.Companions | None:
         kind, path = self.config.tokenizer_type, self.config.tokenizer_path
-        if path and kind == "bytes":  # a path alone was given
-            names = locate(path).children() or [path]
-            as_json = any(name.endswith(tokenizers.MAIN_FILES["huggingface"]) for name in names)
-            kind = "huggingface" if as_json or path.endswith(".json") else "sentencepiece"
         if path:
-            return tokenizers.for_export(kind, path)
-        if kind != "bytes" and "tokenizer_type" in chosen:
+            is_told = kind != "bytes" and ("tokenizer_type" in chosen or "tokenizer_path" not in chosen)
+            return tokenizers.for_export(kind if is_told else tokenizers.kind_at(path), path)
+        if "tokenizer_type" in chosen and kind != "bytes":
             raise UsageError(f"tokenizer_type={kind} needs a tokenizer_path.")
-        trained_on_bytes = kind == "bytes" and "tokenizer_type" in known and used
-        return (
-            tokenizers.for_export(kind, path) if trained_on_bytes and "tokenizer_path" not in chosen else None
+        # bytes is also the default, and so what a run says that never tokenized anything.
+        read_bytes = (
+            kind == "bytes" and saved.get("tokenize_train_data") and self.config.vocab_size > BYTE_EOS
         )
+        wanted = "tokenizer_type" in chosen or (read_bytes and "tokenizer_path" not in chosen)
+        return tokenizers.for_bytes() if wanted else None
 
     def run(self, file_bytes: float, on_progress: Callable[[int], None] = lambda nbytes: None) -> None:
         """config.json comes last: without it, nothing takes the folder for a model."""

@@ -37,10 +37,14 @@ def read_files(folder: Location) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in folder.children() if name in FILES}
 
 
+def kind_at(path: str) -> str:
+    """The tokenizer_type of a file or folder, by its names."""
+    is_json = path.endswith(".json") or MAIN_FILES["huggingface"] in locate(path).children()
+    return "huggingface" if is_json else "sentencepiece"
+
+
 def for_export(kind: str, path: str) -> Companions:
     """The tokenizer that a run with this `tokenizer_type` and `tokenizer_path` used, for transformers."""
-    if kind == "bytes":
-        return _bytes_tokenizer()
     try:
         tokenizer = Tokenizer.read(kind, path)
     except UsageError as error:
@@ -56,7 +60,7 @@ def for_export(kind: str, path: str) -> Companions:
     return Companions(files, config)
 
 
-def _bytes_tokenizer() -> Companions:
+def for_bytes() -> Companions:
     """A BPE model that knows no text at all, and so always falls back to bytes."""
     special = {"<s>": BYTE_BOS, "</s>": BYTE_EOS}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

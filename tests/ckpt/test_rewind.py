@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -40,6 +42,13 @@ def test_two_histories_never_mix(tmp_path):
     ckpt("rewind", tmp_path, 1)
     assert list(ckpt_json("rewind", tmp_path, "--undo")["moved"]) == ["2"]
     assert resumed(tmp_path) == [2, 7]
+
+
+def test_undoing_names_the_steps_that_were_removed_meanwhile(tmp_path):
+    moved = ckpt_json("rewind", train(tmp_path, 1, 2, 3), 1)["moved"]
+    shutil.rmtree(moved["3"])
+    assert "no longer holds steps 3" in ckpt("rewind", tmp_path, "--undo").stderr
+    assert resumed(tmp_path) == [2, 0]
 
 
 def test_both_are_refused_while_a_job_is_writing(tmp_path):

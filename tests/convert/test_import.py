@@ -2,8 +2,9 @@
 
 import json
 import tracemalloc
+from unittest import mock
 
-import huggingface_hub
+import huggingface_hub.errors
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -207,6 +208,15 @@ def test_a_hub_name_is_downloaded_only_once_its_config_has_passed(tmp_path, monk
         ("owner/model", "v2", True),
         ("owner/other", None, False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(huggingface_hub.errors.HFValidationError, 2), (ConnectionError, 1)]
+)
+def test_a_download_that_fails_says_that_the_name_is_no_folder_either(tmp_path, monkeypatch, error, status):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=error("no")))
+    result = ckpt("import", "models/typo", tmp_path)
+    assert (result.returncode, "models/typo is not a folder" in result.stderr) == (status, True)
 
 
 def test_both_directions_work_in_a_bucket(tmp_path, bucket):
