@@ -7,8 +7,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 from MaxText import checkpointing
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, contents, copy_of_maxtext_run, refusal, save
+from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, copy_of_maxtext_run, refusal, save
 from tests.support import states
+from tests.support.states import contents
 
 
 def test_ls_tells_the_states_of_steps_apart(tmp_path):

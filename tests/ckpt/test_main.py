@@ -9,8 +9,9 @@ import pytest
 
 from MaxText.ckpt import output
 from MaxText.ckpt.__main__ import COMMANDS
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, contents, refusal, save
+from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal, save
 from tests.support.processes import environment, run_job
+from tests.support.states import contents
 
 EVERY_HELP = """
 import contextlib, sys

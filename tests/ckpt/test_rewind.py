@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from MaxText.checkpointing import steps
-from tests.ckpt.tool import ckpt, ckpt_json, contents, copy_of_maxtext_run, refusal, save
+from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal, save
 from tests.support import states
+from tests.support.states import contents
 
 
 def train(run, *numbers, value=0):

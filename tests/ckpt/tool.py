@@ -53,7 +53,3 @@ def save(folder, by_step, **options):
 
 def copy_of_maxtext_run(folder, name="scanned"):
     return shutil.copytree(FIXTURES / name / "checkpoints", folder / "checkpoints")
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

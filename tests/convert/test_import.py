@@ -11,10 +11,11 @@ import pytest
 
 from MaxText import checkpointing, pyconfig
 from MaxText.runtime.storage import locate
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, contents, refusal
+from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal
 from tests.convert import llama, ours
 from tests.convert.llama import CONFIG, LLAMA3_ROPE
 from tests.support.processes import run_job
+from tests.support.states import contents
 
 
 def without(mapping, *keys):

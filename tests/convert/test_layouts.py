@@ -13,11 +13,12 @@ import pytest
 from MaxText import checkpointing, model
 from MaxText.checkpointing.foreign import ForeignCheckpoint
 from MaxText.runtime.log import logger
-from tests.ckpt.tool import FIXTURES, ckpt, contents, copy_of_maxtext_run
+from tests.ckpt.tool import FIXTURES, ckpt, copy_of_maxtext_run
 from tests.convert import llama, ours
 from tests.model import small
 from tests.support import states
 from tests.support.processes import run_job
+from tests.support.states import contents
 
 
 @pytest.fixture
