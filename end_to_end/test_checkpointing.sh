@@ -34,7 +34,7 @@ make_scratch
 read -ra other_mesh <<<"$opt_other_mesh"
 ((${#other_mesh[@]})) || die "Missing: --other-mesh. See --help."
 arguments=("$REPOSITORY/end_to_end/test_checkpointing.yml" "hardware=$opt_hardware" "num_slices=$opt_slices"
-  "checkpoint_dir=${opt_output:-$scratch}/checkpoints" ${arguments[@]+"${arguments[@]}"})
+  "base_output_directory=${opt_output:-$scratch}" ${arguments[@]+"${arguments[@]}"})
 check_config
 launch=("$PYTHON" -m MaxText.launch)
 ((opt_processes == 0)) || launch+=(--processes "$opt_processes" --devices-per-process "$opt_devices_per_process")
@@ -83,9 +83,10 @@ train async "$STEPS_A_LEG" "metrics_file=$interrupted" async_checkpointing=true
 train single-slice "$STEPS_A_LEG" "metrics_file=$interrupted" checkpoint_restore_mode=single_slice
 other_mesh_from=$next_step
 train other-mesh "$STEPS_A_LEG" "metrics_file=$interrupted" "${other_mesh[@]}"
-# With nothing to save, the signal ends this run at once: one more step sees the last needed one recorded.
-steps=$((next_step + 1)) next_step=0
-train uninterrupted "$steps" "metrics_file=$uninterrupted" enable_checkpointing=false
+# It saves only when it is stopped at the end, which is how all hosts come to leave together.
+steps=$next_step next_step=0
+train uninterrupted "$steps" "metrics_file=$uninterrupted" \
+  run_name=uninterrupted checkpoint_period=0 save_checkpoint_on_start=false
 
 if $dry_run || ((next_step > 0)); then
   run "$PYTHON" "$REPOSITORY/end_to_end/compare_runs.py" "$interrupted" "$uninterrupted" \

@@ -1,4 +1,5 @@
 # The run of test_checkpointing.sh: real text through a tiny model, which the script stops by signals.
+run_name: interrupted
 model_name: tiny  # 128 wide; set base_emb_dim if your devices do not divide that
 dtype: float32
 remat_policy: none

@@ -39,7 +39,7 @@ def test_help_describes_the_options(cluster, script):
             "NODE_RANK=1 JAX_COORDINATOR_ADDRESS=a:1",
         ),
         (f"{SLURM} --partition p {RUN}", "--time=60 --signal=TERM@300 --requeue --partition=p"),
-        ("tpu/test_checkpointing.sh --output gs://b", "hardware=tpu num_slices=-1 checkpoint_dir=gs://b/"),
+        ("tpu/test_checkpointing.sh --output gs://b", "tpu num_slices=-1 base_output_directory=gs://b"),
         ("gpu/test_checkpointing.sh --processes 8", "--processes 8 --devices-per-process 1"),
     ],
 )
