@@ -55,8 +55,8 @@ train() {
   local command=("${launch[@]}" -- "${arguments[@]}" "${@:3}")
   if $dry_run; then run "${command[@]}" && return; fi
   echo "== $name"
-  mkfifo "$scratch/$name"
-  "${command[@]}" >"$scratch/$name" &
+  mkfifo "$scratch/$name.pipe"
+  "${command[@]}" >"$scratch/$name.pipe" &
   launcher=$!
   while IFS= read -r line; do
     echo "$line"
@@ -67,7 +67,7 @@ train() {
       kill -TERM "$launcher"
       signalled=true
     fi
-  done <"$scratch/$name"
+  done <"$scratch/$name.pipe"
   wait "$launcher" || status=$?
   launcher=
   ((status == 75)) || fault="ended with status $status, not with 75 (preempted)"
