@@ -97,7 +97,8 @@ ici_tensor_parallelism: 1
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_tensor_parallelism: 1
-# Compiled programs are kept here, which shortens restarts. Empty: off.
+# Compiled programs are kept here, which shortens restarts. Only process 0 writes, so several hosts need a
+# shared folder. Empty: off. A job of several CPU processes does without, since JAX cannot share its programs.
 jax_cache_dir: ~/.cache/maxtext/jax
 # Seconds to wait for all processes to join the job.
 jax_distributed_initialization_timeout: 300
@@ -147,7 +148,7 @@ global_batch_size: None
 data_streams: None
 # Start the data afresh if, and only if, the stored position cannot be continued. Off: stop with an error.
 allow_fresh_data: false
-# Indexes of text files are kept here.
+# Indexes of text files, and copies of the files that cannot be read in place, are kept here.
 data_cache_dir: ~/.cache/maxtext/data
 
 # ---- Model: a Llama-style decoder ------------------------------------------------------------------------
@@ -176,7 +177,7 @@ normalization_layer_epsilon: 1e-5
 # The base of the rotary position embedding (Hugging Face's rope_theta).
 rope_max_timescale: 10_000
 # default, or llama3.1, which stretches the long wavelengths and reads the next four flags. Both pair a head's
-# features as Hugging Face does; MaxText's own llama3.1 checkpoints interleave them, and do not fit.
+# features as Hugging Face does; MaxText's own llama3.1 checkpoints interleave them, and are reordered on load.
 rope_type: default
 # Wavelengths above original/low grow by the scaling factor, and those below original/high stay as they are.
 rope_scaling_factor: 8.0

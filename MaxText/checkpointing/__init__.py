@@ -26,7 +26,7 @@ from .maxtext_api import (
 from .options import Options
 from .pmap import from_pmap, to_pmap
 from .restoring import Adaptation, Restored, config_changes
-from .rewinding import rewind
+from .rewinding import rewind, undo_rewind
 from .saver import Event
 from .tree import Deferred, Leaf
 from .validation import validate_sharding
@@ -60,5 +60,6 @@ __all__ = [
     "save_checkpoint",
     "save_params_to_path",
     "to_pmap",
+    "undo_rewind",
     "validate_sharding",
 ]

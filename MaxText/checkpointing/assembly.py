@@ -9,10 +9,10 @@ import numpy as np
 
 from ..runtime import private
 from ..runtime.errors import MismatchError, UsageError
-from .exchange import aligned_empty
+from .exchange import ALIGNMENT, aligned_empty
 from .snapshot import is_global
 from .tiling import Box, Group, Index, cut, placement, whole
-from .tree import Kind, Leaf
+from .tree import Kind, Leaf, Shape
 
 _PYTHON_DTYPES = ("bool", "int64", "float64", "complex128")
 
@@ -34,9 +34,9 @@ class Assembly:
             )
         self._cells: dict[Index, np.ndarray] = {}
         self._lock = threading.Lock()
-        self._missing = (
-            stored.nbytes // self.tiling.holders.size * self.tiling.count_held(jax.process_index())
-        )
+        self._count = self.tiling.count_held(jax.process_index())
+        self._missing = stored.nbytes // self.tiling.holders.size * self._count
+        self._spare: list[np.ndarray] = []
         if not self._missing:
             self._finish()
 
@@ -45,9 +45,10 @@ class Assembly:
         with self._lock:
             for cell, _, _ in pieces:
                 if cell not in self._cells:
-                    dtype = self.stored.numpy_dtype
-                    raw = aligned_empty(math.prod(self.cell_shape) * dtype.itemsize)
-                    self._cells[cell] = raw.view(dtype).reshape(self.cell_shape)
+                    self._spare = self._spare or _allocate(
+                        self._count, self.cell_shape, self.stored.numpy_dtype
+                    )
+                    self._cells[cell] = self._spare.pop()
         for cell, box, piece in pieces:
             self._cells[cell][box] = piece
         with self._lock:
@@ -77,6 +78,14 @@ class Assembly:
             ]
 
         self.result = _device_value(stored, template, part)
+
+
+def _allocate(count: int, shape: Shape, dtype: np.dtype[Any]) -> list[np.ndarray]:
+    """Aligned cells in one block: the kernel backs that with huge pages, which halves the time to fill it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    stride = -(-nbytes // ALIGNMENT) * ALIGNMENT
+    block = aligned_empty(count * stride).reshape(count, stride)[:, :nbytes].view(dtype)
+    return [row.reshape(shape) for row in block]
 
 
 def _sharding_of(template: Any) -> Any:

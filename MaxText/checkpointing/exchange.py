@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .exchange_plan import ExchangePlanner, Transfer
 from .restore_plan import Route
 
+ALIGNMENT = 64
 _SPEC = PartitionSpec("process", "lane")
 _WORD = np.dtype(np.uint32)  # floats would have their NaNs and denormals tidied on the way
 
@@ -21,8 +22,8 @@ def has_collectives() -> bool:
 
 def aligned_empty(nbytes: int) -> np.ndarray:
     """Uninitialised bytes that a CPU device adopts without a copy. Never reuse them."""
-    spare = np.empty(nbytes + 64, np.uint8)
-    start = -spare.__array_interface__["data"][0] % 64
+    spare = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -spare.__array_interface__["data"][0] % ALIGNMENT
     return spare[start : start + nbytes]
 
 

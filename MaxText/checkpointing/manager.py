@@ -95,7 +95,7 @@ class CheckpointManager:
             template = on_active_mesh(template)
             flat = tree.flatten(template)
         if self._saver:
-            self._saver.run.check_space(self._channel, sum(leaf.nbytes for leaf in flat.leaves))
+            self._saver.run.check_space(self._channel, flat.nbytes)
             if self._saver.local:
                 self._saver.local.warn_if_fragile(flat)
         request = Request(template, data_iterator, adapt=adapt, config=self._config)

@@ -1,6 +1,5 @@
 """Proving, before the first training step, that the checkpoint folder works for every process."""
 
-import dataclasses
 import errno
 import pathlib
 import shutil
@@ -107,8 +106,7 @@ def _rehearse(channel: Channel, scratch: RunFolder, options: Options, use_ocdbt:
     step, phase = int(use_ocdbt), "trying the checkpoint folder"
     # A chunk for each process, too large to be kept inside the index.
     values = np.arange(channel.process_count * 512, dtype=np.uint32).reshape(-1, 512)
-    small_chunks = dataclasses.replace(options, checkpoint_storage_concurrent_gb=16 * 2048 / 2**30)
-    snapshot = Snapshot(tree.flatten({"trial": values}), small_chunks, channel.members)
+    snapshot = Snapshot(tree.flatten({"trial": values}), channel.members, chunk_limit=values[0].nbytes)
     manifest = Manifest(
         step=step,
         time=time.time(),

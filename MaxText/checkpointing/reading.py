@@ -16,11 +16,8 @@ from .checkpoint import Checkpoint
 from .exchange import Exchange, has_collectives
 from .options import Options
 from .pump import Pump
-from .restore_plan import Need, Piece, Plan, Round, plan_restore
+from .restore_plan import Need, Piece, Plan, Round, plan_restore, round_size
 from .tiling import Box, Index, cut, overlaps, whole
-
-_ROUND_BYTES = (32 * 2**20, 512 * 2**20)
-_FEWEST_ROUNDS = 8
 
 
 def check_mode(options: Options, channel: Channel) -> None:
@@ -41,7 +38,7 @@ class ArrayReader:
         self._progress = Progress()
         # A read is held twice, by TensorStore and by us, and two streams of them may run.
         thread_count = 64 if source.location.is_bucket else min(32, 2 * (os.cpu_count() or 1))
-        memory = min(options.memory_cap // 8, thread_count * 8 * 2**20)
+        memory = min(options.memory_cap // 8, thread_count * 16 * 2**20)
         self._pump = Pump(memory, thread_count, options.checkpoint_timeout_seconds, self._progress)
         self._plan = self._make_plan(options)
         if self._plan.rounds and not has_collectives():
@@ -63,14 +60,7 @@ class ArrayReader:
             needs.append(
                 Need(leaf.shape, leaf.numpy_dtype.itemsize, leaf.chunk_shape, assembly.tiling, holders)
             )
-        # Several rounds, so that reading overlaps the exchange. A round is held up to six times: this one and
-        # the next as they were read, a slot going out, and a slot coming in on the device and twice
-        # on the host.
-        share = sum(assembly.stored.nbytes // len(assembly.tiling.groups) for assembly in self._assemblies)
-        round_bytes = int(np.clip(share // _FEWEST_ROUNDS, *_ROUND_BYTES))
-        return plan_restore(
-            needs, self._channel.process, read_once, max(1, min(round_bytes, options.memory_cap // 12))
-        )
+        return plan_restore(needs, self._channel.process, read_once, round_size(needs, options.memory_cap))
 
     def run(self, phase: str) -> None:
         plan, progress = self._plan, self._progress

@@ -61,6 +61,16 @@ class Plan:
     rounds: list[Round]
 
 
+def round_size(needs: Sequence[Need], memory_cap: int) -> int:
+    """Small enough for several rounds, so that reading overlaps the exchange, and for the cap.
+
+    A round is held up to six times: this one and the next as they were read, a slot going out, and a slot
+    coming in on the device and twice on the host. That may take half of the cap.
+    """
+    share = sum(math.prod(need.shape) * need.itemsize // len(need.wanted.groups) for need in needs)
+    return max(1, min(max(share // 8, 32 * 2**20), 512 * 2**20, memory_cap // 12))
+
+
 def plan_restore(needs: Sequence[Need], process: int, read_once: bool, round_bytes: int) -> Plan:
     """Plans a restore in which no process handles much more than `round_bytes` in a round.
 

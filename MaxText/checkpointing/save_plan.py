@@ -10,13 +10,22 @@ import numpy as np
 from .tiling import Group, Index, Tiling, grid_of
 from .tree import Leaf, Shape
 
-MAX_CHUNK_BYTES = 4 * 2**20
-"""Large enough to hide a request's cost; small enough to be copied and checked within the CPU's cache."""
 _SMALL_BYTES = 2**20
+_MOST_CHUNKS = 2**18
+
+
+def chunk_limit(state_bytes: int, in_bucket: bool, memory_cap: int) -> int:
+    """The largest chunk.
+
+    One that is copied and checked within the CPU's cache is fastest. A bucket's requests cost more than
+    that gains, and so does the index of a huge state.
+    """
+    least = 8 * _SMALL_BYTES if in_bucket else _SMALL_BYTES
+    return min(max(least, state_bytes // _MOST_CHUNKS), 64 * _SMALL_BYTES, max(1024, memory_cap // 16))
 
 
 @functools.lru_cache(maxsize=4096)
-def chunk_shape(shape: Shape, itemsize: int, tiling: Tiling, limit: int = MAX_CHUNK_BYTES) -> Shape:
+def chunk_shape(shape: Shape, itemsize: int, tiling: Tiling, limit: int) -> Shape:
     """A chunk shape such that every chunk lies wholly on each process that holds any of it."""
     chunk = list(tiling.cell_shape(shape))
     for axis in reversed(range(len(shape))):  # small neighbours with the same holders share a chunk

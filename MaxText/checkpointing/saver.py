@@ -17,7 +17,7 @@ from ..runtime import threads
 from ..runtime.agreement import Channel
 from ..runtime.errors import CheckpointError, SupersededError, UsageError
 from ..runtime.log import format_bytes, logger
-from . import data_position, tree
+from . import data_position, save_plan, tree
 from .data_position import DataIterator
 from .lease import Lineage
 from .local_tier import LocalStep, LocalTier
@@ -210,9 +210,10 @@ class Saver:
         iterator = contents.data_iterator
         data_state = [] if iterator is None else [data_position.to_json(iterator.get_state())]
         metrics, metadata = as_json("metrics", contents.metrics), as_json("metadata", contents.metadata)
-        snapshot = Snapshot(
-            flat, self._options, self._channel.members, self.local.writers if local and self.local else None
-        )
+        options, writers = self._options, self.local.writers if local and self.local else None
+        in_bucket = self.run.folder.location.is_bucket and not local
+        limit = save_plan.chunk_limit(flat.nbytes, in_bucket, options.memory_cap)
+        snapshot = Snapshot(flat, self._channel.members, limit, options.checkpoint_device_snapshot, writers)
         meshes = (
             sharding.mesh
             for sharding in snapshot.shardings
@@ -232,7 +233,7 @@ class Saver:
             process_count=self._channel.process_count,
             versions=self._versions,
             use_ocdbt=self.run.use_ocdbt,
-            compressed=self._options.checkpoint_compression,
+            compressed=options.checkpoint_compression,
             leaves=snapshot.leaves,
         )
         return flat, Draft(manifest, snapshot, data_state)

@@ -11,7 +11,6 @@ import numpy as np
 
 from ..runtime.errors import UsageError, listing
 from . import save_plan
-from .options import Options
 from .tiling import Group, Index, Tiling, cut, overlaps, placement, whole
 from .tree import Deferred, FlatTree, Leaf, Shape
 
@@ -65,19 +64,25 @@ class Snapshot:
     """The value of a state at one moment, whatever is donated or changed afterwards."""
 
     def __init__(
-        self, flat: FlatTree, options: Options, members: Group, writers: Group | None = None
+        self,
+        flat: FlatTree,
+        members: Group,
+        chunk_limit: int,
+        on_device: bool = False,
+        writers: Group | None = None,
     ) -> None:
         """Only `writers` (default: all `members`) share the chunks that several processes hold."""
         values = raw_values(flat)
         self.shardings = [getattr(value, "sharding", None) for value in values]
         self.leaves = list(flat.leaves)
-        limit = min(save_plan.MAX_CHUNK_BYTES, max(1024, options.memory_cap // 16))
         arrays: list[tuple[Leaf, Tiling]] = []
         for number, (leaf, value) in enumerate(zip(flat.leaves, values, strict=True)):
             if leaf.has_chunks:
                 rank, spread = len(leaf.shape), is_global(value, members)
                 tiling = placement(value.sharding, rank).tiling if spread else whole(members, rank)
-                chunk_shape = save_plan.chunk_shape(leaf.shape, leaf.numpy_dtype.itemsize, tiling, limit)
+                chunk_shape = save_plan.chunk_shape(
+                    leaf.shape, leaf.numpy_dtype.itemsize, tiling, chunk_limit
+                )
                 sharding = describe_sharding(value.sharding) if spread else ""
                 self.leaves[number] = dataclasses.replace(leaf, chunk_shape=chunk_shape, sharding=sharding)
                 arrays.append((self.leaves[number], tiling))
@@ -91,7 +96,7 @@ class Snapshot:
         )
         self.chunk_count = sum(len(share.chunks) for share in self._shares)
         self.nbytes = sum(len(share.chunks) * share.leaf.chunk_bytes for share in self._shares)
-        self._on_device = options.checkpoint_device_snapshot and _has_room(self._device_cells())
+        self._on_device = on_device and _has_room(self._device_cells())
         if self._on_device:
             self._replace_device_cells(jax.device_put(self._device_cells(), may_alias=False))
         else:

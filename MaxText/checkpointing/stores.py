@@ -26,15 +26,9 @@ _TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECON
 _RETRY_SECONDS = (0.2, 0.5, 1.0)
 
 
-def _context() -> Any:
-    """A private memory store and index cache. Connections and threads are shared."""
-    return ts.Context(
-        {"cache_pool": {"total_bytes_limit": 256 * 2**20}, "memory_key_value_store": {}}, _shared()
-    )
-
-
 @functools.cache
 def _shared() -> Any:
+    """The connections and threads of all stores."""
     return ts.Context({"file_io_concurrency": {"limit": 16}, "gcs_request_concurrency": {"limit": 64}})
 
 
@@ -47,7 +41,9 @@ class Ocdbt:
     """An OCDBT store in `folder`: a new one, or the one that `manifest` points to."""
 
     def __init__(self, folder: Location, manifest: bytes | None = None, file_bytes: int = 0) -> None:
-        context = _context()
+        # A store that grows leaves an outdated copy of its index in the cache at each commit.
+        cache = {"total_bytes_limit": (8 if manifest is None else 256) * 2**20}
+        context = ts.Context({"cache_pool": cache, "memory_key_value_store": {}}, _shared())
         self._memory = ts.KvStore.open("memory://", context=context).result()
         if manifest is not None:
             self._memory[OCDBT_MANIFEST] = manifest

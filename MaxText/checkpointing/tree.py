@@ -101,6 +101,10 @@ class FlatTree:
     values: list[Any]
     structure: Any
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves)
+
 
 def flatten(tree: Any) -> FlatTree:
     """Describes every leaf of a state or template, and refuses by path what could not be stored."""

@@ -20,7 +20,6 @@ from .snapshot import Share, Snapshot
 from .steps import RunFolder
 from .tiling import Index, grid_of
 
-_MOST_IN_TRANSIT = 2**30
 _SETTLE_SECONDS = 1.0
 
 
@@ -118,7 +117,8 @@ def write_chunks(
     """Writes this process's chunks, and the headers of every `ranks`-th array from `rank` on."""
     items, compressed = folder / orbax_format.ITEMS, draft.manifest.compressed
     # Half the cap: TensorStore holds each value until it is on storage, and we briefly hold a copy.
-    memory = min(options.memory_cap // 2, _MOST_IN_TRANSIT)
+    # Beyond what keeps the storage busy, more memory only costs page faults.
+    memory = min(options.memory_cap // 2, (1024 if folder.is_bucket else 256) * 2**20)
     pump = Pump(memory, min(8, os.cpu_count() or 1), options.checkpoint_timeout_seconds, progress)
     progress.total_bytes = draft.snapshot.nbytes
     checksums: dict[str, int] = {}
@@ -139,7 +139,7 @@ def write_chunks(
     with stores.writing(folder):
         ocdbt = None
         if draft.manifest.use_ocdbt:
-            ocdbt = stores.Ocdbt(stores.process_folder(items, rank), file_bytes=min(memory // 4, 64 * 2**20))
+            ocdbt = stores.Ocdbt(stores.process_folder(items, rank), file_bytes=memory // 16)
         store = ocdbt.store if ocdbt else stores.open_files(items)
         arrays = [leaf for leaf in draft.manifest.leaves if leaf.has_chunks][rank::ranks]
         headers = [put(zarr.header_key(leaf), zarr.header(leaf, compressed)) for leaf in arrays]

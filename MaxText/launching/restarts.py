@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import re
 import signal
 from collections.abc import Sequence
 
@@ -11,6 +12,9 @@ from ..runtime.log import logger
 from ..runtime.storage import locate
 
 MOST_FRUITLESS_LAUNCHES = 3
+
+# A step's folder, or one process's part of a local step.
+_STEP = re.compile(r"([0-9]+)(\.\w+\.part[0-9]+)?")
 
 # JAX aborts a process when it loses a peer, so this status is an echo unless there is no other.
 _ABORTED = 128 + signal.SIGABRT
@@ -63,7 +67,9 @@ def newest_steps(config: Config) -> dict[str, int]:
         except OSError as error:  # The trainer will meet the same trouble, and it decides what that means.
             logger.warning("Cannot list %s: %s", folder, error)
             names = []
-        newest[str(folder)] = max((int(name) for name in names if name.isdecimal()), default=-1)
+        newest[str(folder)] = max(
+            (int(found[1]) for found in map(_STEP.fullmatch, names) if found), default=-1
+        )
     return newest
 
 

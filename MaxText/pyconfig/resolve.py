@@ -83,6 +83,8 @@ def _data_contradictions(config: Config) -> Iterator[Contradiction]:
     if config.dataset_type == "synthetic":
         if config.eval_interval > 0 and config.eval_steps == -1:
             yield "Synthetic data has no end, so evaluation needs a length.", ["dataset_type", "eval_steps"]
+        if config.num_epoch:
+            yield "Synthetic data has no end, and so no epochs.", ["dataset_type", "num_epoch"]
         return
     if not config.grain_train_files:
         yield (

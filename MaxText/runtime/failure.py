@@ -46,7 +46,7 @@ class FailureWatch:
             with contextlib.suppress(errors.CheckpointError):
                 self._board.post("news", news)
                 news = self._board.peek("news") or news
-        unforeseen = type(explained) is errors.CheckpointError and isinstance(explained.__cause__, Exception)
+        unforeseen = type(explained) is errors.CheckpointError and explained.__cause__
         if unforeseen and news["process"] == self._process:
             traceback.print_exception(explained.__cause__)
         self._leave(news)

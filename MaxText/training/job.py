@@ -58,13 +58,15 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
 
 
 def _join(config: pyconfig.Config) -> None:
-    if config.jax_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", str(locate(config.jax_cache_dir)))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     checkpointing.initialize_distributed(
         config.hardware, config.jax_distributed_initialization_timeout, config.jax_heartbeat_timeout_seconds
     )
     log_to_console(quiet=jax.process_index() > 0)
+    # On CPU only process 0 ever finds its programs in the cache, and with jax 0.12 their collectives never
+    # meet those that the other processes compile.
+    if config.jax_cache_dir and (jax.process_count() == 1 or jax.default_backend() != "cpu"):
+        jax.config.update("jax_compilation_cache_dir", str(locate(config.jax_cache_dir)))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _set_up(config: pyconfig.Config, precious: contextlib.ExitStack, others: contextlib.ExitStack) -> Job:

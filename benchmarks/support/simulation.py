@@ -13,7 +13,7 @@ import numpy as np
 from MaxText import model
 from MaxText.checkpointing import Leaf, Options, save_plan, tree
 from MaxText.checkpointing.exchange_plan import ExchangePlanner
-from MaxText.checkpointing.restore_plan import Need, plan_restore
+from MaxText.checkpointing.restore_plan import Need, plan_restore, round_size
 from MaxText.checkpointing.tiling import Index, Tiling, whole
 from MaxText.ckpt.bench import Settings
 from MaxText.runtime.mesh import AXES
@@ -43,7 +43,11 @@ def plan(hosts: int, slices: int, what: str) -> Planning:
     tiling_of = functools.cache(functools.partial(_tiling, mesh))
     tilings = [tiling_of(value.sharding.spec, value.ndim) for _, value in stored]
     tiling_seconds = time.perf_counter() - started
-    arrays = [(_chunked(leaf, tiling), tiling) for (leaf, _), tiling in zip(stored, tilings, strict=True)]
+    cap = Options().memory_cap
+    limit = save_plan.chunk_limit(flat.nbytes, in_bucket=False, memory_cap=cap)
+    arrays = [
+        (_chunked(leaf, tiling, limit), tiling) for (leaf, _), tiling in zip(stored, tilings, strict=True)
+    ]
     if what == "save":
         save_plan.chunks_to_write(arrays, process)
         return Planning(time.perf_counter() - started)
@@ -54,7 +58,7 @@ def plan(hosts: int, slices: int, what: str) -> Planning:
         Need(leaf.shape, leaf.numpy_dtype.itemsize, leaf.chunk_shape, tiling, whole(readers, len(leaf.shape)))
         for leaf, tiling in arrays
     ]
-    restore = plan_restore(needs, process, what != "direct", _round_bytes(arrays))
+    restore = plan_restore(needs, process, what != "direct", round_size(needs, cap))
     planner = ExchangePlanner(restore.routes, process, hosts, unit=4 * DEVICES_A_HOST)
     transfers = [transfer for round_ in restore.rounds for transfer in planner.transfers(round_.route_bytes)]
     seconds = time.perf_counter() - started
@@ -79,15 +83,9 @@ def _tiling(mesh: Any, spec: Any, rank: int) -> Tiling:
     return Tiling.of(tuple(math.prod(mesh.shape[axis] for axis in names) for names in axes), holders)
 
 
-def _chunked(leaf: Leaf, tiling: Tiling) -> Leaf:
-    chunk_shape = save_plan.chunk_shape(leaf.shape, leaf.numpy_dtype.itemsize, tiling)
+def _chunked(leaf: Leaf, tiling: Tiling, limit: int) -> Leaf:
+    chunk_shape = save_plan.chunk_shape(leaf.shape, leaf.numpy_dtype.itemsize, tiling, limit)
     return dataclasses.replace(leaf, chunk_shape=chunk_shape)
-
-
-def _round_bytes(arrays: list[tuple[Leaf, Tiling]]) -> int:
-    """The size of a round that `ArrayReader` chooses under the default options."""
-    share = sum(leaf.nbytes // len(tiling.groups) for leaf, tiling in arrays)
-    return min(int(np.clip(share // 8, 32 * 2**20, 512 * 2**20)), Options().memory_cap // 12)
 
 
 def _needed(arrays: list[tuple[Leaf, Tiling]]) -> Callable[[int], int]:

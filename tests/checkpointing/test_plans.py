@@ -49,10 +49,13 @@ def test_each_chunk_is_written_once_by_a_process_that_holds_all_of_it(arrays, li
 
 def test_small_shards_of_one_host_share_a_chunk_and_large_ones_are_cut():
     two_hosts = Tiling.of((8, 1), {(row, 0): {row // 4} for row in range(8)})
-    assert save_plan.chunk_shape((64, 64), 4, two_hosts) == (32, 64)
-    assert save_plan.chunk_shape((32768, 1024), 4, two_hosts) == (1024, 1024)
-    assert save_plan.chunk_shape((8 * 50021, 1024), 4, two_hosts) == (50021, 16)  # a prime is not crumbled
-    assert save_plan.chunk_shape((10_000_019,), 4, whole((0,), 1)) == (1_000_002,)
+    assert save_plan.chunk_shape((64, 64), 4, two_hosts, 2**22) == (32, 64)
+    assert save_plan.chunk_shape((32768, 1024), 4, two_hosts, 2**22) == (1024, 1024)
+    assert save_plan.chunk_shape((8 * 50021, 1024), 4, two_hosts, 2**22) == (
+        50021,
+        16,
+    )  # a prime is not crumbled
+    assert save_plan.chunk_shape((10_000_019,), 4, whole((0,), 1), 2**22) == (1_000_002,)
 
 
 def test_replicas_share_the_writing_evenly():

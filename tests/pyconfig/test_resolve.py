@@ -69,6 +69,7 @@ def test_a_batch_of_half_a_row_is_refused():
         "dcn_tensor_parallelism=-1",
         "global_batch_size=8 gradient_accumulation_steps=3",
         "dataset_type=synthetic eval_steps=-1",
+        "dataset_type=synthetic num_epoch=2",
         "grain_train_files=",
         "grain_eval_files=",
         "tokenizer_type=huggingface",

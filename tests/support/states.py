@@ -112,4 +112,6 @@ def damage_value(folder, array):
 def tensorstore_count(name):
     """A counter of this process, such as "file/bytes_read"."""
     found = ts.experimental_collect_matching_metrics(f"/tensorstore/kvstore/{name}")
-    return sum(value["value"] for metric in found for value in metric["values"])
+    return sum(
+        value["value"] for metric in found for value in metric["values"] if metric["name"].endswith(name)
+    )

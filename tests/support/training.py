@@ -13,6 +13,9 @@ from tests.support.processes import Job
 # Shared by all runs, so that each program is compiled once.
 CACHE = pathlib.Path(tempfile.gettempdir()) / f"maxtext-tests-{os.environ.get('USER', 'cache')}"
 
+# Compiling takes most of a short run.
+QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+
 FLAGS = {
     "grain_train_files": "builtin:pydoc_train",
     "dtype": "float32",
@@ -47,7 +50,7 @@ class Run:
         return ["base.yml", *(f"{key}={value}" for key, value in {**self.flags, **flags}.items())]
 
     def start(self, processes=1, devices=1, env=None, **flags):
-        return Job(["-m", "MaxText.train", *self.arguments(**flags)], processes, devices, env)
+        return Job(["-m", "MaxText.train", *self.arguments(**flags)], processes, devices, QUICK | (env or {}))
 
     def train(self, processes=1, devices=1, status=0, **flags):
         """Returns all that process 0 printed."""
