@@ -12,9 +12,7 @@ from ..runtime.errors import MismatchError, UsageError
 from .exchange import ALIGNMENT, aligned_empty
 from .snapshot import is_global
 from .tiling import Box, Group, Index, cut, placement, whole
-from .tree import Kind, Leaf, Shape
-
-_PYTHON_DTYPES = ("bool", "int64", "float64", "complex128")
+from .tree import PYTHON_DTYPES, Kind, Leaf, Shape
 
 
 class Assembly:
@@ -108,7 +106,7 @@ def _host_value(stored: Leaf, template: Any, array: np.ndarray) -> Any:
         return None
     if stored.kind is Kind.NUMPY:  # a bare shape does not say where, so it comes back as it was
         return array
-    return array.item() if stored.dtype in _PYTHON_DTYPES else array[()]
+    return array.item() if stored.dtype in PYTHON_DTYPES.values() else array[()]
 
 
 def _device_value(stored: Leaf, template: Any, part: Any) -> jax.Array:

@@ -45,13 +45,17 @@ class Checkpoint(abc.ABC):
         """Which processes can read each chunk; None if all can read all."""
         return None
 
+    def read_chunk(self, leaf: Leaf, index: Index) -> np.ndarray:
+        """One chunk, without its padding."""
+        box = box_of(leaf.shape, leaf.chunk_shape, index)
+        return cut(self.read_chunks([(leaf, index)])[0], tuple(slice(part.stop - part.start) for part in box))
+
     def read(self, leaf: Leaf) -> np.ndarray:
         """One whole array, on the host."""
         array = np.empty(leaf.shape, leaf.numpy_dtype)
 
         def fill(index: Index) -> None:
-            target = cut(array, box_of(leaf.shape, leaf.chunk_shape, index))
-            target[...] = self.read_chunks([(leaf, index)])[0][tuple(map(slice, target.shape))]
+            array[box_of(leaf.shape, leaf.chunk_shape, index)] = self.read_chunk(leaf, index)
 
         for_each(indices(grid_of(leaf.shape, leaf.chunk_shape)), fill)
         return array

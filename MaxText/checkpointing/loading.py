@@ -54,7 +54,7 @@ def load(
     with _channel(template, options) as channel:
         check_mode(options, channel)
         location = locate(channel.lead(f"looking for {path}", lambda _: str(find(path))))
-        with _naming_damage(location):
+        with naming_damage(location):
             restored = restore(channel, lambda: open_folder(location), request, options, str(location))
     logger.info("Loaded %s (%s).", location, summary(restored))
     return restored.state
@@ -87,7 +87,7 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
     """Opens what `load` would read, for tools that go through it leaf by leaf."""
     try:
         location = find(path)
-        with _naming_damage(location):
+        with naming_damage(location):
             return open_folder(location)
     except OSError as error:
         raise errors.explain(error) from error
@@ -141,7 +141,8 @@ def open_folder(location: Location) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def _naming_damage(location: Location) -> Iterator[None]:
+def naming_damage(location: Location) -> Iterator[None]:
+    """Adds to a `DamageError` which checkpoint it is about."""
     try:
         yield
     except DamageError as error:

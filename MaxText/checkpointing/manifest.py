@@ -8,6 +8,7 @@ from typing import Any
 
 from ..runtime.errors import DamageError, UsageError
 from . import tree, zarr
+from .collector import collector_paused
 from .tiling import grid_of
 from .tree import Kind, Leaf
 
@@ -48,6 +49,7 @@ class Manifest:
     """Without OCDBT: the CRC-32C that each chunk ends in, so that one from another save is noticed."""
     leaves: list[Leaf] = dataclasses.field(default_factory=list)
 
+    @collector_paused()
     def encode(self) -> bytes:
         """JSON, whose "crc32c" is that of the whole file with zeros in its place."""
         fields = [field.name for field in dataclasses.fields(Leaf)]

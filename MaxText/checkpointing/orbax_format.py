@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from .collector import collector_paused
 from .manifest import FORMAT_VERSION, Manifest
 from .tree import Kind, Leaf
 
@@ -27,6 +28,7 @@ MARKER_TEXT = b"Committed by maxtext-checkpointing.\n"
 SEQUENCE_KEY, DICT_KEY = 1, 2
 
 
+@collector_paused()
 def files(manifest: Manifest, shardings: Sequence[Any], data_position: bytes | None) -> dict[str, bytes]:
     """The files by their path in the step, given the sharding of each leaf that has one."""
     leaves = manifest.leaves

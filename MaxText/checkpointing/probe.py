@@ -2,6 +2,7 @@
 
 import errno
 import pathlib
+import re
 import shutil
 import time
 
@@ -10,7 +11,7 @@ import numpy as np
 from ..runtime.agreement import Channel, Progress, name_processes
 from ..runtime.errors import CheckpointError, DamageError, StorageError, UsageError
 from ..runtime.log import format_bytes, logger
-from ..runtime.storage import DiskLocation, Location
+from ..runtime.storage import DiskLocation, Location, is_lasting
 from . import retention, tree
 from .checkpoint import OwnCheckpoint
 from .manifest import Manifest
@@ -30,7 +31,7 @@ def refusal(run: Location, error: OSError) -> CheckpointError:
             f"{run} is on a mount that cannot rename a file ({error.strerror}). Use the bucket's gs:// "
             "address, a gcsfuse mount, or a file system such as NFS or Lustre."
         )
-    if run.is_bucket and not isinstance(error, PermissionError | FileNotFoundError):
+    if not is_lasting(error):
         return StorageError(f"Could not write to {run}: {error}")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return UsageError(f"The disk that holds {run} is full. Free some space, or choose another folder.")
@@ -98,7 +99,7 @@ def choose_layout(channel: Channel, scratch: RunFolder, options: Options) -> boo
         if problem and channel.is_leader:
             logger.warning("OCDBT does not work here, so each chunk gets a file of its own. %s", problem)
         return use_ocdbt
-    kind = StorageError if scratch.location.is_bucket and "PERMISSION" not in str(problem) else UsageError
+    kind = UsageError if re.search("PERMISSION_DENIED|Read-only|is full", str(problem)) else StorageError
     raise kind(f"The checkpoint folder failed a trial save. {problem}")
 
 

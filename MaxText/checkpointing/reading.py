@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ..runtime import threads
 from ..runtime.agreement import Channel, Progress
-from ..runtime.errors import StorageError, UsageError
+from ..runtime.errors import DamageError, StorageError, UsageError
 from ..runtime.mesh import process_slices
 from .assembly import Assembly
 from .checkpoint import Checkpoint
@@ -74,13 +75,16 @@ class ArrayReader:
         exchange = Exchange(plan.routes) if plan.rounds else None
         reads: dict[int, Future[dict[int, np.ndarray]]] = {}
 
+        exchanged = threading.Semaphore(0)
+
         def advance(number: int, progress: Progress) -> None:
             """Reads round `number` while the one before it is exchanged."""
             if number < len(plan.rounds):
                 reads[number] = threads.submit(self._read_round, plan.rounds[number])
             if exchange and number > 0:
                 held = reads.pop(number - 1).result()
-                exchange.run(plan.rounds[number - 1].route_bytes, held, progress.advance)
+                exchange.run(plan.rounds[number - 1].route_bytes, held, progress.touch)
+                exchanged.release()
                 self._paste_round(plan.rounds[number - 1], held)
             if own.done() or number == len(plan.rounds):
                 own.result()
@@ -89,7 +93,13 @@ class ArrayReader:
 
         # The vote between rounds means that nobody enters a collective before all have their bytes.
         for number in range(len(plan.rounds) + 1):
-            self._channel.run(phase, functools.partial(advance, number), progress=progress)
+            try:
+                self._channel.run(phase, functools.partial(advance, number), progress=progress)
+            except (DamageError, StorageError):
+                # An older step may be tried next, and its collectives must not meet what is left of these.
+                for _ in range(number):
+                    exchanged.acquire(timeout=self._channel.timeout)
+                raise
 
     def _chunk_bytes(self, key: tuple[int, Index]) -> int:
         return self._assemblies[key[0]].stored.chunk_bytes

@@ -42,7 +42,8 @@ class Recovery:
         newest_durable = max(durable, default=-1)
         local = []
         if self._saver and self._saver.local:
-            local = self._saver.local.survey(self._channel, self._saver.run.inherited_lineage)
+            with self._saver.tolerating_local_stall():
+                local = self._saver.local.survey(self._channel, self._saver.run.inherited_lineage)
         damaged: dict[int, DamageError] = {}
         while durable or local:
             local_step = local.pop() if local and local[-1].step >= max(durable, default=-1) else None
@@ -92,9 +93,14 @@ class Recovery:
 
     def _try_local(self, wanted: LocalStep, newest_durable: int) -> Restored | None:
         assert self._saver
-        assert self._saver.local
         try:
-            open_step = self._saver.local.gather(self._channel, wanted, newest_durable)
+            open_step = None
+            with self._saver.tolerating_local_stall():
+                open_step = self._saver.local and self._saver.local.gather(
+                    self._channel, wanted, newest_durable
+                )
+            if not open_step:
+                return None
             return restore(
                 self._channel, open_step, self._request, self._options, f"the local step {wanted.step}"
             )

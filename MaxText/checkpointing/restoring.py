@@ -9,10 +9,12 @@ import jax
 
 from ..runtime.agreement import Channel, Progress
 from ..runtime.errors import MismatchError, listing
+from ..runtime.log import logger
 from ..runtime.storage import Location
 from . import data_position, tree
 from .assembly import Assembly, plain_value
 from .checkpoint import Checkpoint
+from .collector import collector_paused
 from .data_position import DataIterator
 from .manifest import Manifest
 from .options import Options
@@ -62,11 +64,13 @@ class Restored:
         return self.manifest.metadata if self.manifest else None
 
 
+@collector_paused()
 def restore(
     channel: Channel, open_source: Callable[[], Checkpoint], request: Request, options: Options, name: str
 ) -> Restored:
     """Restores on all processes. `name`, such as "step 5", is for messages."""
     started, phase = time.perf_counter(), f"restoring {name}"
+    iterator = request.data_iterator
     opened: list[Any] = []
 
     def open_and_compare(progress: Progress) -> None:
@@ -77,18 +81,19 @@ def restore(
         how = request.adapt(source, request.template) if request.adapt else Adaptation(request.template)
         flat = tree.flatten(how.template)
         _compare(source, flat, request, how.ignore)
-        if request.data_iterator is not None:
-            _restore_position(source, request.data_iterator, how.needs_data_position)
-        opened.extend((source, how, flat))
+        states = None if iterator is None else _stored_position(source, how.needs_data_position)
+        opened.extend((source, how, flat, states))
 
     channel.run(phase, open_and_compare)
-    source, how, flat = opened
+    source, how, flat, states = opened
     validate(channel, flat, options)
     with channel.preparing(phase):
         values = [_prepare(source, *pair, channel) for pair in zip(flat.leaves, flat.values, strict=True)]
         assemblies = [value for value in values if isinstance(value, Assembly)]
         reader = ArrayReader(channel, source, assemblies, options)
     reader.run(phase)
+    if iterator is not None and states is not None:  # last, so that a step that fails leaves it where it was
+        channel.run(phase, lambda _: data_position.apply(iterator, states, foreign=source.manifest is None))
     state = flat.structure.unflatten(
         [value.result if isinstance(value, Assembly) else value for value in values]
     )
@@ -148,12 +153,13 @@ def config_changes(
     return {key: (stored[key], now) for key, now in current.items() if stored.get(key, now) != now}
 
 
-def _restore_position(source: Checkpoint, iterator: DataIterator, required: bool) -> None:
+def _stored_position(source: Checkpoint, required: bool) -> list[Any] | None:
     states = source.data_states()
-    if states is not None:
-        data_position.apply(iterator, states, foreign=source.manifest is None)
-    elif required:
+    if states is None and required:
         raise MismatchError(
             f"{source.location} has no data position, so the data would start again in silence. If that is "
             "what you want, restore without the data iterator (in the trainer: allow_fresh_data=true)."
         )
+    if states is None and jax.process_index() == 0:
+        logger.warning("%s has no data position, so the data starts afresh.", source.location)
+    return states

@@ -74,7 +74,7 @@ def undo_rewind(directory: PathLike) -> list[int]:
     with _claimed(run) as (claim, folders):
         for folder in reversed(returning):  # the newest first, so that the run never continues from another
             claim.check()
-            if (target := run / str(folder.step)).children():
+            if (target := run / str(folder.step)).files():
                 raise UsageError(f"{target} is in the way of {folder.location}. Move it, and undo again.")
             folders.move(folder.location, target, Progress())
         _write_history(run, history)

@@ -1,12 +1,13 @@
 """Taking snapshots and writing them in the background, to the run's folder and to the local tier."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -15,9 +16,10 @@ import numpy as np
 
 from ..runtime import threads
 from ..runtime.agreement import Channel
-from ..runtime.errors import CheckpointError, SupersededError, UsageError
+from ..runtime.errors import StallError, StorageError, UsageError
 from ..runtime.log import format_bytes, logger
 from . import data_position, save_plan, tree
+from .collector import collector_paused
 from .data_position import DataIterator
 from .lease import Lineage
 from .local_tier import LocalStep, LocalTier
@@ -65,6 +67,9 @@ class _Lane:
     @property
     def busy(self) -> bool:
         return self.task is not None and not self.task.done()
+
+    def start(self, write: Callable[[Channel], None]) -> None:
+        self.task = threads.submit(write, self.channel)
 
     def finish(self) -> None:
         """Waits for the save, and raises its error, once."""
@@ -142,7 +147,9 @@ class Saver:
             self._announce_lineage(channel)
             self.run.save(channel, draft, finished)
 
-        self._start(self._durable_lane, write)
+        self._durable_lane.start(write)
+        if not self._options.async_checkpointing:
+            self._durable_lane.finish()
         return True
 
     def is_due_locally(self, step: int) -> bool:
@@ -170,7 +177,7 @@ class Saver:
             if local.write(channel, draft):
                 finished()
 
-        self._local_lane.task = threads.submit(write, self._local_lane.channel)
+        self._local_lane.start(write)
         if not self._options.async_checkpointing:
             self._finish_local()
 
@@ -184,19 +191,21 @@ class Saver:
         self._finish_local()
         self._durable_lane.finish()
 
-    def _start(self, lane: _Lane, write: Callable[[Channel], None]) -> None:
-        lane.task = threads.submit(write, lane.channel)
-        if not self._options.async_checkpointing:
-            lane.finish()
+    @contextlib.contextmanager
+    def tolerating_local_stall(self) -> Iterator[None]:
+        """A local disk that hangs costs the tier, not the job. One that merely fails is tried again."""
+        try:
+            yield
+        except StallError as error:
+            logger.warning("%s This launch goes on without the local tier.", error)
+            self.local = None
 
     def _finish_local(self) -> None:
         try:
-            self._local_lane.finish()
-        except SupersededError:
-            raise
-        except CheckpointError as error:  # a disk that hangs; one that merely fails is tried again
-            logger.warning("%s There will be no more local saves in this launch.", error)
-            self.local = None
+            with self.tolerating_local_stall():
+                self._local_lane.finish()
+        except StorageError as error:
+            logger.warning("A local save was skipped. %s", error)
 
     def _announce_lineage(self, channel: Channel) -> None:
         def announce(_: object) -> None:
@@ -205,6 +214,7 @@ class Saver:
 
         channel.lead("recording this launch", announce)
 
+    @collector_paused()
     def _draft(self, contents: Contents, local: bool) -> tuple[tree.FlatTree, Draft]:
         flat = tree.flatten(contents.state)
         iterator = contents.data_iterator
@@ -253,7 +263,10 @@ class Saver:
             where = "locally" if kind == "local_save" else f"to {self.run.folder.location}"
             sizes = f"{format_bytes(nbytes)}, pause {event.pause_seconds:.3f} s, total {seconds:.2f} s"
             logger.info("Saved step %d %s (%s).", step, where, sizes)
-            self._report(event)
+            try:
+                self._report(event)
+            except Exception:  # to raise it here would take this process alone out of the save's last phase
+                logger.exception("on_event failed.")
 
         return finished
 

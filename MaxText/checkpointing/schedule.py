@@ -18,6 +18,9 @@ class Schedule:
     def __init__(self, options: Options, clock: Callable[[], float] = time.monotonic) -> None:
         self._options, self._clock = options, clock
         self._last_save = clock()
+        self._period = (
+            0 if options.enable_continuous_checkpointing else options.checkpoint_period_seconds or 0
+        )
         self._resources = contextlib.ExitStack()
         self._timer = self._stop = None
         self._timed_step: int | None = None
@@ -35,8 +38,7 @@ class Schedule:
         """`saving` says whether the previous save is still running."""
         options = self._options
         if self._timer and step != self._timed_step:
-            waited = self._clock() - self._last_save >= (options.checkpoint_period_seconds or 0)
-            if waited and not saving and jax.process_index() == 0:
+            if self._clock() - self._last_save >= self._period and not saving and jax.process_index() == 0:
                 self._timer.request()
             if self._timer.reached(step):
                 self._timed_step = step

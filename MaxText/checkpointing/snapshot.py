@@ -135,12 +135,8 @@ def _share(leaf: Leaf, tiling: Tiling, chunks: list[Index], value: Any, members:
         wanted = {
             cell for chunk in chunks for cell in overlaps(leaf.shape, leaf.chunk_shape, chunk, cell_shape)
         }
-        cell_of = placement(value.sharding, len(leaf.shape)).cell_of
-        cells = {
-            cell: shard.data
-            for shard in value.addressable_shards
-            if (cell := cell_of[shard.device]) in wanted
-        }
+        shard_of = placement(value.sharding, len(leaf.shape)).shard_of
+        cells = {cell: value.addressable_data(shard_of[cell]) for cell in wanted}
         return Share(leaf, cell_shape, chunks, cells)
     if not isinstance(value, Deferred):
         value = np.asarray(value) if isinstance(value, jax.Array) else np.array(value, leaf.numpy_dtype)

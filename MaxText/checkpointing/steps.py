@@ -11,6 +11,7 @@ import json
 import re
 import time
 import uuid
+from collections.abc import Callable
 
 from ..runtime.agreement import Progress
 from ..runtime.storage import DiskLocation, Location
@@ -69,8 +70,8 @@ def examine(location: Location, step: int) -> StepFolder:
         return StepFolder(
             step, location, State.UNFINISHED, ours=_NOTE in names or _OUR_TEMPORARY in location.name
         )
-    ours = manifest.FILE in names
-    committed = ours or MARKER in names or _committed_by_rename(location, names)
+    ours = manifest.FILE in names and not location.is_link  # a link leads to some other run's step
+    committed = manifest.FILE in names or MARKER in names or _committed_by_rename(location, names)
     return StepFolder(step, location, State.COMMITTED if committed else State.UNFINISHED, ours)
 
 
@@ -88,7 +89,8 @@ def name_steps(steps: list[int]) -> str:
 def _committed_by_rename(location: Location, names: list[str]) -> bool:
     """Older Orbax leaves no marker on a disk, and so none in a copy of that step in a bucket."""
     if orbax_format.STEP_METADATA not in names:
-        return not location.is_bucket and bool({orbax_format.ITEMS, "default"} & set(names))
+        trees = (location / name for name in names if not location.is_bucket)
+        return any(orbax_format.TREE_METADATA in tree.children() for tree in trees)
     try:
         return bool(
             json.loads((location / orbax_format.STEP_METADATA).read_bytes())["commit_timestamp_nsecs"]
@@ -112,7 +114,9 @@ class RunFolder:
 
     def begin(self, step: int, progress: Progress) -> None:
         target = self.location / str(step)
-        if target.children():  # an attempt that failed, or the last word of a job that we superseded
+        if (
+            target.children() and target.files()
+        ):  # an attempt that failed, or the last word of a job that we superseded
             found = examine(target, step)
             if found.ours and found.state is State.UNFINISHED:
                 self._erase(target, progress)
@@ -124,15 +128,19 @@ class RunFolder:
             self.staging(step).remove()
             self.staging(step).make_folder()
 
-    def commit(self, step: int) -> None:
-        """The files must have been synced; this syncs the folders, and then makes the step count."""
+    def commit(self, step: int, guard: Callable[[], None]) -> None:
+        """The files must have been synced. This syncs the folders and, if `guard` allows, makes the
+        step count."""
         staging = self.staging(step)
         if isinstance(staging, DiskLocation):
             for_each(staging.folders(), DiskLocation.sync)
-        (staging / MARKER).write_bytes(orbax_format.MARKER_TEXT)
         if self.in_place:
+            guard()
+            (staging / MARKER).write_bytes(orbax_format.MARKER_TEXT)
             (staging / _NOTE).remove_file()
         else:
+            (staging / MARKER).write_bytes(orbax_format.MARKER_TEXT)
+            guard()  # from here on, a newer launch either finds the step whole or makes the rename fail
             _rename(staging, self.location / str(step))
 
     def discard(self, step: int, progress: Progress) -> None:
@@ -173,13 +181,16 @@ class RunFolder:
 
     def _retire(self, folder: Location, progress: Progress) -> None:
         """Erases a committed step, which first stops counting."""
-        if self.in_place:
+        if self.in_place and not folder.is_link:
             (folder / _NOTE).write_bytes(b"")
             (folder / MARKER).remove_file()
         self._erase(folder, progress)
 
     def _erase(self, folder: Location, progress: Progress) -> None:
-        if not self.in_place:
+        if folder.is_link:
+            folder.remove_file()
+            return
+        if not self.in_place or (_OUR_TEMPORARY in folder.name and not folder.is_bucket):
             # Under a new name first: the step stops counting at once, and a job that was still writing it
             # cannot commit half of it.
             number = folder.name.partition(".")[0]
@@ -188,7 +199,11 @@ class RunFolder:
                 _rename(folder, doomed)
             except FileNotFoundError:
                 return
-            folder = doomed
+            except OSError:
+                if not self.in_place:
+                    raise
+            else:
+                folder = doomed
         for_each(folder.files().keys() - {_NOTE}, lambda name: (folder / name).remove_file(), progress)
         folder.remove()
 

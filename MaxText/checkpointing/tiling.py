@@ -59,6 +59,8 @@ class Placement:
     tiling: Tiling
     cell_of: Mapping[Any, Index]
     """By device."""
+    shard_of: Mapping[Index, int]
+    """For this process's cells, an argument for `addressable_data`, which is far cheaper than a `Shard`."""
     digest: int
     """Equal on two processes if they put the same cells on the same devices."""
 
@@ -76,8 +78,10 @@ def placement(sharding: Any, rank: int) -> Placement:
     holders: dict[Index, set[int]] = {}
     for device, cell in cell_of.items():
         holders.setdefault(cell, set()).add(device.process_index)
+    local = sharding.addressable_devices_indices_map(probe)
+    shard_of = {cell_of[device]: number for number, device in enumerate(local)}
     digest = zlib.crc32(repr(sorted((device.id, cell) for device, cell in cell_of.items())).encode())
-    return Placement(Tiling.of(tuple(size // width for width in shard), holders), cell_of, digest)
+    return Placement(Tiling.of(tuple(size // width for width in shard), holders), cell_of, shard_of, digest)
 
 
 @functools.lru_cache(maxsize=256)

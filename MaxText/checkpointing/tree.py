@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ DTYPES = frozenset(
     "float64 float4_e2m1fn float8_e3m4 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 "
     "float8_e5m2fnuz float8_e8m0fnu complex64 complex128".split()
 )
-_PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _EMPTY_NAMES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}
 
 
@@ -116,7 +117,7 @@ def flatten(tree: Any) -> FlatTree:
         keys = tuple(map(_key, path))
         try:
             # Equinox keeps activation functions among its leaves. They are code, and come from the template.
-            is_code = callable(value) and isinstance(path[-1], jax.tree_util.GetAttrKey)
+            is_code = isinstance(path[-1], jax.tree_util.GetAttrKey) and _is_function(value)
             leaves.append(_describe(keys, None if is_code else value))
         except ValueError as problem:
             problems.append(f"{'/'.join(map(str, keys))}: {problem}")
@@ -127,6 +128,16 @@ def flatten(tree: Any) -> FlatTree:
 
 def _is_empty(node: Any) -> bool:
     return node is None or (isinstance(node, dict | list | tuple) and not node)
+
+
+def _is_function(value: Any) -> bool:
+    """Not just anything callable, which might hold weights."""
+    if isinstance(value, functools.partial):
+        bound = jax.tree.leaves((value.args, value.keywords))
+        return _is_function(value.func) and not any(hasattr(item, "dtype") for item in bound)
+    return callable(value) and (
+        isinstance(value, jax.numpy.ufunc) or inspect.isroutine(inspect.unwrap(value))
+    )
 
 
 def _key(entry: Any) -> str | int:
@@ -148,7 +159,7 @@ def _describe(keys: Keys, value: Any) -> Leaf:
         return Leaf(keys, kind, tuple(value.shape), _element(np.dtype(value.dtype))[0])
     if isinstance(value, int) and not -(2**63) <= value < 2**63:  # NumPy's generators have such state
         return Leaf(keys, Kind.STRING, dtype="int64", text=str(value))
-    for python_type, dtype in _PYTHON_DTYPES.items():
+    for python_type, dtype in PYTHON_DTYPES.items():
         if isinstance(value, python_type):
             return Leaf(keys, Kind.SCALAR, (), dtype)
     raise ValueError(f"a {type(value).__name__} is no array, number or string, nor a registered pytree")

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -65,9 +66,7 @@ def write_step(
         _check_complete(draft.manifest, receipts, states)
         guard()
         write_files(folder, draft, receipts, states, progress)
-        guard()
-        progress.advance()
-        run.commit(step)
+        run.commit(step, guard)
 
     def discard(progress: Progress) -> None:
         if not run.in_place:
@@ -123,9 +122,12 @@ def write_chunks(
     progress.total_bytes = draft.snapshot.nbytes
     checksums: dict[str, int] = {}
 
-    def chunks() -> Iterator[tuple[int, tuple[Share, Index]]]:
+    def writes() -> Iterator[tuple[int, Callable[[], Any]]]:
+        for leaf in [leaf for leaf in draft.manifest.leaves if leaf.has_chunks][rank::ranks]:
+            yield 0, functools.partial(put, zarr.header_key(leaf), zarr.header(leaf, compressed))
         for share in draft.snapshot.drain():
-            yield from ((share.leaf.chunk_bytes, (share, index)) for index in share.chunks)
+            for index in share.chunks:
+                yield share.leaf.chunk_bytes, functools.partial(put_chunk, share, index)
 
     def put(key: str, value: bytes) -> Any:
         return store.write(key, value) if ocdbt else stores.NewFile(store, key, value)
@@ -141,12 +143,7 @@ def write_chunks(
         if draft.manifest.use_ocdbt:
             ocdbt = stores.Ocdbt(stores.process_folder(items, rank), file_bytes=memory // 16)
         store = ocdbt.store if ocdbt else stores.open_files(items)
-        arrays = [leaf for leaf in draft.manifest.leaves if leaf.has_chunks][rank::ranks]
-        headers = [put(zarr.header_key(leaf), zarr.header(leaf, compressed)) for leaf in arrays]
-        pump.run(chunks(), lambda batch: [put_chunk(*chunk) for chunk in batch])
-        for header in headers:
-            header.result()
-            progress.advance()
+        pump.run(writes(), lambda batch: [write() for write in batch])
         index = base64.b64encode(ocdbt.manifest()).decode() if ocdbt else ""
     return Receipt(chunks=draft.snapshot.chunk_count, index=index, checksums=checksums)
 

@@ -37,6 +37,10 @@ class Progress:
         if self.cancelled:
             raise concurrent.futures.CancelledError
         self.done_bytes += nbytes
+        self.touch()
+
+    def touch(self) -> None:
+        """For work that must go on to its end even if the phase fails."""
         self.last_advance = time.monotonic()
 
 

@@ -25,7 +25,8 @@ class Board:
         return json.loads(self._call("key_value_try_get", key, tolerate="NOT_FOUND") or "null")
 
     def wait(self, key: str, seconds: float = _FOR_EVER) -> Any:
-        """Blocks until a key is set. The service remembers each wait until then, so do not poll with this."""
+        """Blocks until a key is set. The service remembers each wait until then, so use a short one only
+        for a key that will soon be set."""
         found = self._call("blocking_key_value_get", key, int(seconds * 1000), tolerate="DEADLINE_EXCEEDED")
         return json.loads(found or "null")
 

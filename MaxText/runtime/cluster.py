@@ -1,11 +1,12 @@
 """What the environment says about the job that this process belongs to.
 
-Everything here is a pure function of the environment variables. Each cluster manager has one reader, which
+Detection is a pure function of the environment variables. Each cluster manager has one reader, which
 returns None when its variables are absent and refuses them when they are incomplete.
 """
 
 import dataclasses
 import re
+import socket
 from collections.abc import Mapping
 
 from .errors import UsageError
@@ -33,6 +34,12 @@ def detect(env: Environment, has_tpu: bool = False) -> Membership | None:
     if not found and has_tpu:
         found = _from_tpu(env)
     return None if found is None or found.process_count == 1 else found
+
+
+def loopback_address() -> str:
+    """A free port on this machine, for the coordinator of a local job."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def process_environment(

@@ -15,6 +15,7 @@ from .log import logger
 _EXIT_INTERRUPTED = 130
 
 _listeners: list[Callable[[], None]] = []
+_handlers = contextlib.ExitStack()
 _signalled = False
 
 
@@ -27,22 +28,25 @@ def signalled() -> bool:
 def listening(callback: Callable[[], None] = lambda: None, ctrl_c: bool = False) -> Iterator[None]:
     """Within this block SIGTERM, and Ctrl-C if asked for, only run `callback` and set `signalled()`.
 
-    A second Ctrl-C ends the process at once. Blocks may nest, and the outermost chooses the signals. A
+    A second Ctrl-C ends the process at once. Blocks may overlap, and the first chooses the signals. A
     handler that the program had installed still runs.
     """
     global _signalled
-    with contextlib.ExitStack() as stack:
-        if not _listeners:
-            _signalled = False
-            if threading.current_thread() is threading.main_thread():
-                stack.enter_context(
-                    _catching({signal.SIGTERM, signal.SIGINT} if ctrl_c else {signal.SIGTERM})
-                )
-            else:
-                logger.warning("Only the main thread can catch signals, so SIGTERM will not cause a save.")
-        _listeners.append(callback)
-        stack.callback(_listeners.remove, callback)
+    if not _listeners:
+        _signalled = False
+        if threading.current_thread() is threading.main_thread():
+            _handlers.enter_context(
+                _catching({signal.SIGTERM, signal.SIGINT} if ctrl_c else {signal.SIGTERM})
+            )
+        else:
+            logger.warning("Only the main thread can catch signals, so SIGTERM will not cause a save.")
+    _listeners.append(callback)
+    try:
         yield
+    finally:
+        _listeners.remove(callback)
+        if not _listeners:
+            _handlers.close()
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import errno
 import functools
 import glob
 import os
+import pathlib
 import re
 import shutil
 import urllib.request
@@ -21,6 +22,13 @@ from typing import Any, BinaryIO, Self
 from .errors import UsageError
 
 PARTIAL_SUFFIX = ".maxtext-partial"
+
+
+def is_lasting(error: OSError) -> bool:
+    """Whether a failed write needs a person, rather than another try."""
+    kinds = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+    numbers = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ELOOP)
+    return isinstance(error, kinds) or error.errno in numbers
 
 
 def locate(where: "str | os.PathLike[str] | Location") -> "Location":
@@ -73,6 +81,10 @@ class Location(abc.ABC):
     @property
     def is_bucket(self) -> bool:
         return isinstance(self, BucketLocation)
+
+    @property
+    def is_link(self) -> bool:
+        return not self.is_bucket and os.path.islink(self.path)
 
     def read_bytes(self) -> bytes:
         with self.open() as file:
@@ -174,7 +186,10 @@ class DiskLocation(Location):
         return found
 
     def glob(self) -> list[Self]:
-        paths = [self.path] if os.path.isfile(self.path) else glob.glob(self.path, recursive=True)
+        # A folder that exists is meant literally, brackets and all: it may be the working folder.
+        root = next(filter(os.path.isdir, pathlib.Path(self.path).parents), self.path)
+        pattern = os.path.join(glob.escape(str(root)), os.path.relpath(self.path, root))
+        paths = [self.path] if os.path.isfile(self.path) else glob.glob(pattern, recursive=True)
         return sorted(type(self)(path.replace(os.sep, "/")) for path in paths if os.path.isfile(path))
 
     def make_folder(self) -> None:
@@ -186,7 +201,7 @@ class DiskLocation(Location):
         self.parent.sync()
 
     def remove(self) -> None:
-        if os.path.isdir(self.path) and not os.path.islink(self.path):
+        if os.path.isdir(self.path) and not self.is_link:
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self.path)
         else:
@@ -250,9 +265,12 @@ class BucketLocation(Location):
         client = _buckets()
         try:
             yield client
-        except OSError:
-            raise
         except Exception as error:
+            # gcsfs reports 403 as a plain OSError, and 401 as an error of its own.
+            if str(error).startswith("Forbidden") or getattr(error, "code", None) == 401:
+                raise PermissionError(errno.EACCES, str(error)) from error
+            if isinstance(error, OSError):
+                raise
             raise OSError(f"{self}: {error}") from error
 
     def open(self) -> BinaryIO:

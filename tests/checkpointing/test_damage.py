@@ -171,3 +171,11 @@ def test_a_step_under_the_wrong_number_is_not_resumed(tmp_path):
     restored = restore(tmp_path, state_at(0))
     assert restored.step == 3
     assert np.array_equal(restored.state["small"], [3, 3])
+
+
+def test_a_restore_that_fails_leaves_the_iterator_where_it_was(tmp_path):
+    run_with_three_steps(tmp_path)
+    damage_value(tmp_path / "3", state_at(3)["big"])
+    with pytest.raises(DamageError):
+        restore(tmp_path, state_at(0), position := Position("fresh"), checkpoint_fallback=False)
+    assert position.state == "fresh"

@@ -318,3 +318,57 @@ def test_validation_reports_everything_at_once_and_can_be_skipped():
     assert "odd: float32[12] cannot be split evenly as P('x') on the mesh {'x': 8}" in str(caught.value)
     checkpointing.validate_sharding(params, Options(sharding_tolerance=3.5), params, ways=8)
     checkpointing.validate_sharding(state, Options(checkpoint_sharding_validation="skip"), params, ways=8)
+
+
+def test_a_linked_step_of_another_run_is_resumed_but_never_deleted(tmp_path):
+    save(tmp_path / "base", STATE, step=5)
+    theirs = contents(tmp_path / "base")
+    (tmp_path / "fork").mkdir()
+    (tmp_path / "fork/5").symlink_to(tmp_path / "base/5")
+    with manager(tmp_path / "fork", max_num_checkpoints_to_keep=1) as saver:
+        assert saver.restore(STATE).step == 5
+        saver.save(6, STATE)
+    assert contents(tmp_path / "base") == theirs
+
+
+def test_continuous_saving_does_not_wait_for_the_clock():
+    options = Options(
+        enable_continuous_checkpointing=True, checkpoint_period_seconds=600, enable_autocheckpoint=False
+    )
+    assert Schedule(options).is_due(1, saving=False)
+
+
+def test_sigterm_is_caught_until_the_last_manager_closes(tmp_path):
+    first = manager(tmp_path / "a")
+    with manager(tmp_path / "b") as second:
+        first.close()
+        assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert second.reached_preemption(1)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_a_callback_that_fails_does_not_disturb_the_save(tmp_path, caplog):
+    with CheckpointManager(
+        tmp_path, Options(max_num_checkpoints_to_keep=1), on_event=lambda _: 1 / 0
+    ) as saver:
+        for step in range(2):
+            saver.save(step, STATE, force=True)
+    assert on_disk(tmp_path) == [1]
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_the_first_format_still_opens():
+    run = pathlib.Path(__file__).parents[1] / "fixtures/format_1"
+    expected = {
+        "w": noise((16, 24)),
+        "half": noise((3,), jnp.bfloat16),
+        "k": jax.random.key(1),
+        "n": 7,
+        "s": "é",
+    }
+    for step in (1, 2):  # with OCDBT; then without, and compressed
+        with manager(run, read_only=True) as reader:
+            restored = reader.restore(expected, position := Position(), step)
+        assert_same(restored.state, expected)
+        assert (position.state, restored.metadata) == ({"at": (step, b"x")}, {"note": "kept"})

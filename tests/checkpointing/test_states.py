@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import functools
 
 import equinox as eqx
 import jax
@@ -175,6 +176,7 @@ def test_a_template_from_eval_shape_takes_the_active_mesh(tmp_path):
     ("state", "message"),
     [
         ({"a": {"b": object()}}, "a/b: a object is no array"),
+        (Pair(1, functools.partial(jnp.dot, jnp.ones(2))), "right: a partial"),
         ({"f": [lambda: 0]}, "f/0: a function"),
         ({"t": np.array(["x"])}, "t: the type <U1 is not supported"),
         ({"a.b": 1, "a": {"b": 2}}, "a/b and a.b would both be stored as 'a.b'"),
@@ -256,3 +258,18 @@ def test_a_deferred_leaf_is_produced_while_it_is_written(tmp_path):
     assert stored.read(stored.leaves["w"]).tobytes() == values.tobytes()
     with pytest.raises(checkpointing.UsageError, match=r"w was promised as float32\[2\]"):
         save(tmp_path, {"w": checkpointing.Deferred((2,), np.float32, lambda: values)}, step=1)
+
+
+def test_shards_are_saved_in_their_places_however_the_array_was_made(tmp_path):
+    values, devices = noise((8, 6), np.int32), jax.devices()
+    shuffled = mesh_of((8,), devices=[devices[index] for index in (5, 0, 3, 6, 2, 7, 4, 1)])
+    sharding = jax.NamedSharding(shuffled, jax.P("x"))
+    boxes = sharding.devices_indices_map(values.shape)
+    rows = [jax.device_put(values[boxes[device]], device) for device in devices]
+    state = [
+        jax.make_array_from_single_device_arrays(values.shape, sharding, rows),
+        jax.device_put(place(values, mesh_of((8,)), "x"), sharding),
+        jax.jit(lambda array: array + 0)(place(values, shuffled, "x")),
+    ]
+    save(tmp_path, state)
+    assert_same(checkpointing.load(tmp_path, [values] * 3), [values] * 3)
