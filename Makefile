@@ -18,7 +18,7 @@ train: $(VENV)/.core
 	$(BIN)/python -m MaxText.train configs/quickstart.yml $(value ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -13,7 +13,6 @@ import argparse
 import math
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable, Sequence
 
@@ -68,17 +67,12 @@ def _environments(processes: int | None, devices: int) -> dict[int, dict[str, st
     """The variables to add for each child, by process id."""
     if processes is None:
         return {0: {}}
-    coordinator, nodes, node_rank = cluster.describe_node(os.environ) or (_loopback_address(), 1, 0)
+    coordinator, nodes, node_rank = cluster.describe_node(os.environ) or (cluster.loopback_address(), 1, 0)
     first, count = node_rank * processes, nodes * processes
     return {
         first + index: cluster.process_environment(coordinator, count, first + index, index, devices)
         for index in range(processes)
     }
-
-
-def _loopback_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def _at_least(least: float, kind: type[int] | type[float]) -> Callable[[str], float]:

@@ -40,7 +40,7 @@ def train(job: Job) -> int:
 
     train_step, eval_step = model.make_train_step(config, job.mesh), model.make_eval_step(config, job.mesh)
     last, loss, clock = start - 1, None, time.perf_counter()
-    for step, batch in zip(range(start, config.steps), batches, strict=False):
+    for step, batch in zip(range(start, config.steps), job.timely_batches(), strict=False):
         state, on_device = train_step(state, batch.arrays)
         values = {name: value.item() for name, value in jax.device_get(on_device).items()}
         seconds = time.perf_counter() - clock

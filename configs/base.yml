@@ -36,7 +36,7 @@ enable_autocheckpoint: true
 
 # ---- What to keep: the newest step, and every step that one of these rules asks for ----------------------
 
-# This many of the newest steps. None: all of them.
+# This many of the newest steps. None: all of them, or just the newest if one of the next two is set.
 max_num_checkpoints_to_keep: None
 # The steps that are multiples of this.
 checkpoint_keep_period: None
@@ -98,7 +98,8 @@ dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_tensor_parallelism: 1
 # Compiled programs are kept here, which shortens restarts. Only process 0 writes, so several hosts need a
-# shared folder. Empty: off. A job of several CPU processes does without, since JAX cannot share its programs.
+# shared folder, such as "{checkpoint_dir}/_jax_cache". Empty: off. A job of several CPU processes does
+# without, since JAX cannot share its programs.
 jax_cache_dir: ~/.cache/maxtext/jax
 # Seconds to wait for all processes to join the job.
 jax_distributed_initialization_timeout: 300

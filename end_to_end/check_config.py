@@ -23,6 +23,9 @@ def write_for_remote(arguments: list[str], config: pyconfig.Config, file: pathli
             f"{folder} would be on each worker's own disk, and be lost with it. "
             "Use gs://BUCKET/FOLDER, or the absolute path of a mount that all workers share."
         )
+    for output in (settings["metrics_file"], settings["tensorboard_dir"]):
+        if output.text and not output.text.startswith(("gs://", "/", "file://", "~")):
+            raise UsageError(f"{output} would lie beside the shipped code, which each launch replaces.")
     texts = {key: setting.text for key, setting in settings.items() if not setting.is_default}
     file.write_text(yaml.safe_dump(texts, width=sys.maxsize), encoding="utf-8")
 

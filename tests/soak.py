@@ -219,7 +219,7 @@ class Soak:
                     self.wait_for_health()
                     blow()
                     # The new launch needs seconds to import JAX, so nothing is using the folders yet.
-                    done = [blow, *self.dice.sample(self.vandalism, self.dice.choice([1, 2, 2]))]
+                    done = [blow, *self.dice.sample(self.vandalism, self.dice.choice([2, 3, 3]))]
                     for fault in done[1:]:
                         fault()
                     self.counts.update(fault.__name__ for fault in done)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..runtime.errors import DamageError, UsageError
+from ..runtime.errors import UsageError
 from ..runtime.log import format_bytes
 from .output import count, print_json, printable, say, table
 
@@ -78,12 +78,11 @@ def _describe_leaf(leaf: Leaf) -> dict[str, Any]:
 
 
 def _data_position(stored: Checkpoint) -> dict[str, Any] | None:
+    from ..checkpointing.loading import naming_damage
     from ..data import describe_position
 
-    try:
+    with naming_damage(stored.location):
         states = stored.data_states()
-    except DamageError as error:
-        raise DamageError(f"{stored.location} is damaged: {error}") from error
     return None if states is None else {"summary": describe_position(states), "states": states}
 
 

@@ -10,10 +10,10 @@ from typing import TypeVar
 import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf
+from ..checkpointing.loading import naming_damage
 from ..checkpointing.pump import Pump
-from ..checkpointing.tiling import Index, box_of, cut, grid_of, indices, overlaps
+from ..checkpointing.tiling import Index, cut, grid_of, indices, overlaps
 from ..runtime.agreement import Progress
-from ..runtime.errors import DamageError
 from .output import Meter
 
 T = TypeVar("T")
@@ -112,13 +112,8 @@ def _aligned(first: Checkpoint, second: Checkpoint, leaf: Leaf) -> Iterator[tupl
 
 
 def _read(stored: Checkpoint, leaf: Leaf, index: Index) -> np.ndarray:
-    """A chunk without its padding."""
-    try:
-        chunk = stored.read_chunks([(leaf, index)])[0]
-    except DamageError as error:
-        raise DamageError(f"{stored.location} is damaged: {error}") from error
-    box = box_of(leaf.shape, leaf.chunk_shape, index)
-    return cut(chunk, tuple(slice(part.stop - part.start) for part in box))
+    with naming_damage(stored.location):
+        return stored.read_chunk(leaf, index)
 
 
 def _slices(array: np.ndarray) -> Iterator[np.ndarray]:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf, open_checkpoint
+from ..checkpointing.loading import naming_damage
 from ..checkpointing.tiling import Box, box_of, grid_of, indices
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
 from ..pyconfig.sources import Settings
-from ..runtime.errors import DamageError, MismatchError, UsageError
+from ..runtime.errors import MismatchError, UsageError
 from ..runtime.storage import locate
 from . import folders, layouts, safetensors, settings, tensors, tokenizers
 
@@ -118,10 +119,8 @@ class Export:
         self.out.make_folder()
         shapes = {tensor.name: tensor.shape for each in self._parameters for tensor in each.tensors}
         arrays = self._converted(on_progress)
-        try:
+        with naming_damage(self.stored.location):
             safetensors.write_model(self.out, shapes, self.config.weight_dtype, arrays, file_bytes)
-        except DamageError as error:
-            raise DamageError(f"{self.stored.location} is damaged: {error}") from error
         # Left out, the ids would be taken for Llama 2's.
         tokenizer = self.tokenizer or tokenizers.Companions({}, {"bos_token_id": None, "eos_token_id": None})
         content = settings.to_hugging_face(self.config) | tokenizer.config
@@ -156,7 +155,7 @@ def _layers(stored: Checkpoint, stack: Leaf, scratch: str | None) -> Iterator[np
     with tempfile.TemporaryFile(dir=scratch) as spool:
         for index in indices(grid_of(stack.shape, stack.chunk_shape)):
             box = box_of(stack.shape, stack.chunk_shape, index)
-            chunk = stored.read_chunks([(stack, index)])[0][tuple(slice(s.stop - s.start) for s in box)]
+            chunk = stored.read_chunk(stack, index)
             for layer, piece in enumerate(np.moveaxis(chunk, LAYER_AXIS, 0), box[LAYER_AXIS].start):
                 pieces[layer].append((without_layers(box), spool.tell()))
                 spool.write(piece.tobytes())

@@ -19,7 +19,7 @@ Contradiction = tuple[str, list[str]]
 def resolve(settings: Settings) -> Config:
     config = Config(**{key: _value(setting) for key, setting in settings.items()})
     for problem, keys in (
-        *_checkpoint_contradictions(config, settings),
+        *_checkpoint_contradictions(config),
         *_mesh_contradictions(config),
         *_data_contradictions(config),
         *_model_contradictions(config),
@@ -36,7 +36,7 @@ def _value(setting: Setting) -> Any:
         raise UsageError(f"{setting}: {error}") from None
 
 
-def _checkpoint_contradictions(config: Config, settings: Settings) -> Iterator[Contradiction]:
+def _checkpoint_contradictions(config: Config) -> Iterator[Contradiction]:
     if config.enable_checkpointing and not (config.run_name or config.checkpoint_dir):
         yield (
             "Set run_name or checkpoint_dir, so that a restart finds this run's checkpoints.",
@@ -49,11 +49,7 @@ def _checkpoint_contradictions(config: Config, settings: Settings) -> Iterator[C
             "A run starts from one checkpoint; set only one.",
             ["load_parameters_path", "load_full_state_path"],
         )
-    if (
-        config.enable_single_replica_ckpt_restoring
-        and config.checkpoint_restore_mode != "single_slice"
-        and not settings["checkpoint_restore_mode"].is_default
-    ):
+    if config.enable_single_replica_ckpt_restoring and config.checkpoint_restore_mode == "striped":
         yield (
             "Single-replica restoring is the mode single_slice; set only one of these.",
             ["enable_single_replica_ckpt_restoring", "checkpoint_restore_mode"],
@@ -61,6 +57,8 @@ def _checkpoint_contradictions(config: Config, settings: Settings) -> Iterator[C
     local_tier = ["enable_emergency_checkpoint", "local_checkpoint_directory", "local_checkpoint_period"]
     if len({bool(getattr(config, key)) for key in local_tier}) > 1:
         yield "The local tier needs all three of these flags, or none.", local_tier
+    if config.enable_emergency_checkpoint and not config.enable_checkpointing:
+        yield "The local tier needs checkpointing.", ["enable_emergency_checkpoint", "enable_checkpointing"]
 
 
 def _mesh_contradictions(config: Config) -> Iterator[Contradiction]:
@@ -143,6 +141,7 @@ def _with_derived_values(config: Config) -> Config:
         config,
         model_name=config.model_name.lower(),
         checkpoint_dir=checkpoint_dir,
+        jax_cache_dir=_cache_dir(config.jax_cache_dir, checkpoint_dir),
         tensorboard_dir=tensorboard_dir,
         enable_tensorboard=config.enable_tensorboard and bool(tensorboard_dir),
         steps=steps,
@@ -152,6 +151,12 @@ def _with_derived_values(config: Config) -> Config:
             "single_slice" if config.enable_single_replica_ckpt_restoring else config.checkpoint_restore_mode
         ),
     )
+
+
+def _cache_dir(pattern: str, checkpoint_dir: str) -> str:
+    if "{checkpoint_dir}" not in pattern:
+        return pattern
+    return checkpoint_dir and pattern.replace("{checkpoint_dir}", checkpoint_dir.rstrip("/"))
 
 
 def _default_tensorboard_dir(run_folder: str, checkpoint_dir: str) -> str:

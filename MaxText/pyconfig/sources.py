@@ -47,7 +47,11 @@ def gather(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
 
     model_name = (defaults | files | overrides)["model_name"]
     preset = _preset(model_name)
-    if preset and "model_name" in overrides and preset.keys() <= files.keys():
+    # A copy of base.yml sets every flag without meaning to.
+    is_shadowed = preset and preset.keys() <= files.keys()
+    if is_shadowed and (
+        "model_name" in overrides or all(files[key].text == base[key].text for key in preset)
+    ):
         raise UsageError(
             f"{model_name} would have no effect: {argv[0]} sets every flag of that preset, and files win. "
             "Remove the model's flags from the file."

@@ -1,14 +1,15 @@
 """One process's life around the loop: reading the config, joining the job, and leaving it."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from .. import checkpointing, data, model, pyconfig
-from ..runtime import preemption
+from ..runtime import preemption, threads
 from ..runtime.agreement import Channel
 from ..runtime.errors import CheckpointError
 from ..runtime.failure import FailureWatch
@@ -16,6 +17,8 @@ from ..runtime.log import log_to_console, logger
 from ..runtime.mesh import create_mesh
 from ..runtime.storage import locate
 from .metrics import Metrics
+
+_WORKER_START_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,18 @@ class Job:
     manager: checkpointing.CheckpointManager
     metrics: Metrics
 
+    def timely_batches(self) -> Iterator[data.Batch]:
+        """The training batches, with a deadline: their files can hang as a checkpoint's can."""
+        timeout = max(self.config.checkpoint_timeout_seconds, _WORKER_START_SECONDS)
+        while True:
+            task = threads.submit(next, self.batches, None)
+            if not concurrent.futures.wait([task], timeout).done:
+                late = f"Process {jax.process_index()} has made no progress for {timeout:g} s"
+                raise checkpointing.StallError(f"{late} while reading the training data.")
+            if (batch := task.result()) is None:
+                return
+            yield batch
+
 
 def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
     """Returns `train`'s exit status. An error on any process is printed by all, and ends all with
@@ -36,9 +51,9 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
     with contextlib.ExitStack() as outer:
         try:
             config = pyconfig.initialize(arguments)
+            _join(config)  # a signal ends this wait at once: there is nothing to save yet
             if config.enable_checkpointing and config.enable_autocheckpoint:
                 outer.enter_context(preemption.listening(ctrl_c=True))
-            _join(config)
         except CheckpointError as error:
             logger.error("%s", error)
             return error.exit_status
@@ -48,7 +63,12 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
         watch.clean_up = precious.close
         try:
             farewell = Channel(config.checkpoint_timeout_seconds)
-            status = train(_set_up(config, precious, outer))
+            job = _set_up(config, precious, outer)
+            try:
+                status = train(job)
+            except checkpointing.SupersededError:
+                job.metrics.abandon()
+                raise
             precious.close()
             farewell.run("finishing", lambda _: None)
             watch.dismiss()
@@ -69,12 +89,16 @@ def _join(config: pyconfig.Config) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def mesh_of(config: pyconfig.Config) -> jax.sharding.Mesh:
+    ici = (config.ici_data_parallelism, config.ici_fsdp_parallelism, config.ici_tensor_parallelism)
+    dcn = (config.dcn_data_parallelism, config.dcn_fsdp_parallelism, config.dcn_tensor_parallelism)
+    return create_mesh(ici, dcn, config.num_slices)
+
+
 def _set_up(config: pyconfig.Config, precious: contextlib.ExitStack, others: contextlib.ExitStack) -> Job:
     """What can refuse the config comes first: a launch that cannot run must not take the folder
     from one that does."""
-    ici = (config.ici_data_parallelism, config.ici_fsdp_parallelism, config.ici_tensor_parallelism)
-    dcn = (config.dcn_data_parallelism, config.dcn_fsdp_parallelism, config.dcn_tensor_parallelism)
-    mesh = create_mesh(ici, dcn, config.num_slices)
+    mesh = mesh_of(config)
     abstract, options = model.abstract_state(config, mesh), checkpointing.Options.from_flags(config)
     checkpointing.validate_sharding(
         abstract, options, abstract["params"], ways=mesh.size // mesh.shape["data"]
@@ -98,6 +122,13 @@ def _set_up(config: pyconfig.Config, precious: contextlib.ExitStack, others: con
         "Model: %s parameters; batches of %d x %d tokens.", f"{count:,}", rows, config.max_target_length
     )
     logger.info("Checkpoints: %s.", locate(config.checkpoint_dir) if config.enable_checkpointing else "off")
+
+    if config.steps > config.learning_rate_schedule_steps and jax.process_index() == 0:
+        logger.warning(
+            "The learning rate is 0 from step %d on (learning_rate_schedule_steps), but steps=%d.",
+            config.learning_rate_schedule_steps,
+            config.steps,
+        )
 
     metrics = precious.enter_context(contextlib.closing(Metrics(config)))
     manager = checkpointing.CheckpointManager(

@@ -1,4 +1,4 @@
-"""A file that only grows, on a disk or in a bucket, made durable in the background."""
+"""A file that only grows, on a disk or in a bucket, written in the background."""
 
 import os
 import threading
@@ -13,8 +13,8 @@ _REST_FACTOR = 10
 
 
 class Journal:
-    """On a disk each entry is written at once. An object cannot be appended to, so it is uploaded whole, the
-    less often the longer that takes. A failure costs a warning, not the run."""
+    """On a disk each entry is written at once, and synced soon. An object cannot be appended to, so it is
+    uploaded whole, the less often the longer that takes. Storage that fails or hangs costs a warning."""
 
     def __init__(self, location: Location, contents: bytes) -> None:
         """Replaces the file; so a job that we superseded, and that still has it open, no longer
@@ -22,56 +22,59 @@ class Journal:
         location.write_bytes(contents)
         self.location = location
         self._file = None if location.is_bucket else open(location.path, "ab", buffering=0)  # noqa: SIM115
-        self._durable = contents if location.is_bucket else b""
+        self._uploaded = contents if location.is_bucket else b""
         self._pending: list[bytes] = []
-        self._lock = threading.Lock()
-        self._closing = threading.Event()
-        self._warned = False
+        self._written = 0  # of the pending entries, to the file
+        self._wake = threading.Event()
+        self._closing = self._warned = False
         self._background = threads.submit(self._keep_up)
 
     def append(self, entry: bytes) -> None:
-        with self._lock:
-            self._pending.append(entry)
-            if self._file:
-                try:
-                    self._file.write(entry)
-                except OSError as error:
-                    self._warn(error)
+        self._pending.append(entry)
+        self._wake.set()
 
     def pending(self) -> list[bytes]:
         """The entries that a crash might still lose."""
-        with self._lock:
-            return list(self._pending)
+        return list(self._pending)
 
-    def close(self) -> None:
-        self._closing.set()
-        self._background.result()
+    def abandon(self) -> None:
+        """For a job whose file now belongs to a newer one."""
+        self._pending = []
+
+    def close(self, timeout: float) -> None:
+        self._closing = True
+        self._wake.set()
+        try:
+            self._background.result(timeout)
+        except TimeoutError:
+            logger.warning("Writing the last of %s made no progress for %g s.", self.location, timeout)
+
+    def _keep_up(self) -> None:
+        due, closing = time.monotonic() + _LEAST_REST_SECONDS, False
+        while not closing:
+            self._wake.wait(_LEAST_REST_SECONDS)
+            self._wake.clear()
+            closing, entries, started = self._closing, self.pending(), time.monotonic()
+            try:
+                if self._file:
+                    self._file.write(b"".join(entries[self._written :]))
+                    self._written = len(entries)
+                if entries and (closing or started > due):
+                    self._make_durable(entries)
+                    due = started + max(_LEAST_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
+            except OSError as error:
+                if not self._warned:
+                    logger.warning("Could not write to %s: %s", self.location, error)
+                self._warned = True
         if self._file:
             self._file.close()
 
-    def _keep_up(self) -> None:
-        rest, closing = _LEAST_REST_SECONDS, False
-        while not closing:
-            closing = self._closing.wait(rest)
-            started = time.monotonic()
-            if entries := self.pending():
-                try:
-                    self._persist(entries)
-                except OSError as error:
-                    self._warn(error)
-            rest = max(_LEAST_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
-
-    def _persist(self, entries: list[bytes]) -> None:
+    def _make_durable(self, entries: list[bytes]) -> None:
         if self._file:
             os.fsync(self._file.fileno())
         else:
-            contents = b"".join([self._durable, *entries])
+            contents = b"".join([self._uploaded, *entries])
             self.location.write_bytes(contents)
-            self._durable = contents
-        with self._lock:
-            del self._pending[: len(entries)]
-
-    def _warn(self, error: OSError) -> None:
-        if not self._warned:
-            logger.warning("Could not write to %s: %s", self.location, error)
-        self._warned = True
+            self._uploaded = contents
+        del self._pending[: len(entries)]
+        self._written = 0

@@ -1,6 +1,7 @@
 """What a run reports: a line a step on the console, `metrics_file`, and TensorBoard's summaries."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ from .. import checkpointing, data
 from ..pyconfig import Config
 from ..runtime.errors import StorageError, UsageError
 from ..runtime.log import logger
-from ..runtime.storage import Location, locate
+from ..runtime.storage import Location, is_lasting, locate
 from . import tensorboard
 from .journal import Journal
 
+_STARTS = (b'{"step": ', b'{"checkpoint/step": ')
 _PENDING = "pending_metrics"
 
 
@@ -32,7 +34,7 @@ class Metrics:
         if jax.process_index() > 0:
             return
         if config.metrics_file:
-            file = locate(config.metrics_file)
+            file = _regular_file(locate(config.metrics_file))
             carried = metadata.get(_PENDING, {}).get(str(file), []) if isinstance(metadata, dict) else []
             self._lines = _open("metrics_file", file, lambda: _lines_before(first_step, file, carried))
         if config.enable_tensorboard:
@@ -70,7 +72,12 @@ class Metrics:
 
     def close(self) -> None:
         for journal in filter(None, (self._lines, self._summaries)):
-            journal.close()
+            journal.close(self._config.checkpoint_timeout_seconds)
+
+    def abandon(self) -> None:
+        """A newer job writes `metrics_file` now; a last upload would replace its lines with ours."""
+        if self._lines:
+            self._lines.abandon()
 
     def _write(self, step_key: str, step: int, values: Mapping[str, Any]) -> None:
         if self._lines:
@@ -83,19 +90,31 @@ def _open(flag: str, file: Location, contents: Callable[[], bytes]) -> Journal:
     try:
         return Journal(file, contents())
     except OSError as error:
-        transient = file.is_bucket and not isinstance(error, PermissionError | FileNotFoundError)
-        raise (StorageError if transient else UsageError)(
-            f"{flag}: could not write {file}: {error}"
-        ) from error
+        kind = UsageError if is_lasting(error) else StorageError
+        raise kind(f"{flag}: could not write {file}: {error}") from error
+
+
+def _regular_file(file: Location) -> Location:
+    """A resume replaces the file, which must not happen to a link or a device."""
+    if file.is_bucket:
+        return file
+    if os.path.exists(file.path) and not os.path.isfile(file.path):
+        raise UsageError(f"metrics_file: {file} is not a regular file.")
+    return locate(os.path.realpath(file.path))
 
 
 def _lines_before(first_step: int, file: Location, carried: list[str]) -> bytes:
     """The file's whole lines about earlier steps, then those of the checkpoint that never reached it."""
     try:
-        *lines, _torn = file.read_bytes().split(b"\n")
+        *lines, torn = file.read_bytes().split(b"\n")
     except FileNotFoundError:
         return b""
-    if lines and _step_of(lines[0]) is None:
+    is_ours = (
+        _step_of(lines[0]) is not None
+        if lines
+        else any(start.startswith(torn[: len(start)]) for start in _STARTS)
+    )
+    if not is_ours:
         raise UsageError(f"metrics_file: {file} exists and holds something else. Choose another name.")
     unique = dict.fromkeys([*lines, *(line.encode().rstrip(b"\n") for line in carried)])
     return b"".join(

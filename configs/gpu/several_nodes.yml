@@ -7,3 +7,6 @@ global_batch_size: 256
 dcn_data_parallelism: -1
 # All processes share the reading and exchange the pieces, so the file system serves each byte once.
 checkpoint_restore_mode: striped
+
+# Where every host finds the compiled programs after a restart.
+jax_cache_dir: "{checkpoint_dir}/_jax_cache"

@@ -22,3 +22,6 @@ ici_fsdp_parallelism: -1
 checkpoint_period: 1000
 checkpoint_period_seconds: 600
 max_num_checkpoints_to_keep: 5
+
+# Where every host finds the compiled programs after a restart.
+jax_cache_dir: "{checkpoint_dir}/_jax_cache"

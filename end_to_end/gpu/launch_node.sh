@@ -11,7 +11,7 @@
 #   --max-restarts R          restarts after failures and preemption notices (default 20)
 #   --dry-run                 print the command, and do nothing
 #
-# Ctrl-C or SIGTERM saves a checkpoint and stops the job on all nodes.
+# Ctrl-C or SIGTERM saves a checkpoint on all nodes, and stops this one; the others restart and wait for it.
 
 opt_gpus='' opt_nodes=${NNODES:-1} opt_node_rank=${NODE_RANK:-${SLURM_NODEID:-}} opt_max_restarts=20
 opt_coordinator=${JAX_COORDINATOR_IP:+$JAX_COORDINATOR_IP:${JAX_COORDINATOR_PORT:-}}

@@ -4,7 +4,7 @@
 #   launch_gcloud.sh [start] OPTIONS CONFIG.yml [key=value ...]   ship this checkout, install, start detached
 #   launch_gcloud.sh logs OPTIONS                                 follow the log until the job ends
 #   launch_gcloud.sh stop OPTIONS                                 save a checkpoint and stop
-#   launch_gcloud.sh test OPTIONS --output gs://BUCKET/FOLDER     run the acceptance test there
+#   launch_gcloud.sh test OPTIONS --output gs://BUCKET/FOLDER     run the acceptance test there; takes key=value too
 #
 #   --tpu NAME               a TPU VM or a pod, or
 #   --queued-resource NAME   all slices of a queued resource
@@ -23,7 +23,7 @@ action=start
 case ${arguments[0]:-} in
   start | logs | stop | test) action=${arguments[0]} arguments=("${arguments[@]:1}") ;;
 esac
-[[ $action == start || ${#arguments[@]} == 0 ]] || die "$action takes only options, not ${arguments[0]}."
+[[ $action == start || $action == test || ${#arguments[@]} == 0 ]] || die "$action takes only options, not ${arguments[0]}."
 [[ $action == test || -z $opt_output ]] || die "--output is for test; a run has base_output_directory."
 [[ -z $opt_tpu || -z $opt_queued_resource ]] || die "Give --tpu or --queued-resource, not both."
 [[ -n $opt_tpu$opt_queued_resource ]] || die "Missing: --tpu or --queued-resource. See --help."
@@ -63,7 +63,7 @@ case $action in
   test)
     require_options output
     ship_and_install
-    on_all_workers accept "$opt_python" "$opt_output"
+    on_all_workers accept "$opt_python" "$opt_output" "${arguments[@]}"
     ;;
   logs | stop) on_all_workers "$action" ;;
 esac

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The half of launch_gcloud.sh that runs on each worker. It keeps the code, Python and the log in ~/maxtext-job.
 #
-#   worker.sh install PYTHON | start PYTHON MAX_RESTARTS | accept PYTHON OUTPUT | logs | stop
+#   worker.sh install PYTHON | start PYTHON MAX_RESTARTS | accept PYTHON OUTPUT [key=value ...] | logs | stop
 #
 # An empty PYTHON stands for the one that `install` sets up.
 
@@ -21,6 +21,7 @@ case $1 in
       echo "ERROR: A job is running on $(hostname). Stop it first." >&2
       exit 2
     fi
+    echo $$ >"$job/pid"
     ;;
 esac
 
@@ -44,7 +45,7 @@ case $1 in
     echo $! >"$job/pid"
     ;;
   accept)
-    PYTHON=$python bash "$job/code/end_to_end/tpu/test_checkpointing.sh" --output "$3"
+    PYTHON=$python bash "$job/code/end_to_end/tpu/test_checkpointing.sh" --output "$3" "${@:4}"
     ;;
   logs)
     if is_running; then

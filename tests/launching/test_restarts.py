@@ -53,7 +53,7 @@ def test_a_newer_step_in_either_tier_is_progress(tmp_path):
     assert is_progress("shared/10")
     assert not is_progress("shared/9")
     assert not is_progress("shared/11.orbax-checkpoint-tmp")
-    assert is_progress("[a]/p3/4")
+    assert is_progress("[a]/p3/4.0123456789abcdef.part3")
 
 
 def test_progress_is_seen_in_a_bucket(bucket):

@@ -1,6 +1,7 @@
 """Finding config files, and the order in which files, presets and overrides win."""
 
 import pathlib
+import re
 
 import pytest
 
@@ -51,6 +52,9 @@ def test_a_copy_of_base_yml_lies_below_the_preset_until_it_is_edited():
     write("copy.yml", defaults.replace("adam_b1: 0.9", "adam_b1: 0.8"))
     with pytest.raises(UsageError, match=r"model_name=llama2-7b \(command line\) would have no effect"):
         initialize("copy.yml", "model_name=llama2-7b")
+    write("copy.yml", re.sub("(?m)^model_name:.*", "model_name: llama2-7b", defaults))
+    with pytest.raises(UsageError, match="would have no effect"):
+        initialize("copy.yml")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -76,10 +76,11 @@ def test_a_run_from_eight_devices_continues_on_fewer(reference, tmp_path, device
 
 def test_a_finished_job_says_so_and_changes_nothing(reference, tmp_path):
     run = branch(reference, tmp_path, 11)
-    output = run.train(learning_rate_schedule_steps=-1)
+    output = run.train(learning_rate_schedule_steps=10)
+    assert "WARNING: The learning rate is 0 from step 10 on" in output
     assert "Nothing to do: 12 steps are done" in output
     assert (
-        "WARNING: The learning-rate schedule has moved: learning_rate_schedule_steps 100000 -> 12" in output
+        "WARNING: The learning-rate schedule has moved: learning_rate_schedule_steps 100000 -> 10" in output
     )
     assert (run.history(), run.steps()) == (reference.history(), reference.steps())
 

@@ -6,7 +6,6 @@ import json
 import os
 import pathlib
 import signal
-import socket
 import sys
 import tempfile
 import uuid
@@ -72,8 +71,7 @@ def _environments(settings: Settings) -> dict[int, dict[str, str]]:
     on_cpu = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(settings.devices)}
     if settings.hosts == 1 or cluster.detect(os.environ):
         return {0: on_cpu}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    coordinator = cluster.loopback_address()
     return {
         host: cluster.process_environment(coordinator, settings.hosts, host, host, settings.devices) | on_cpu
         for host in range(settings.hosts)
