@@ -31,6 +31,10 @@ class Exchange:
     """Carries out rounds. Every message is split over the process's devices, to use all their links."""
 
     def __init__(self, routes: Sequence[Route]) -> None:
+        # We run on another thread than the caller's, and CPU devices keep collectives in order within a
+        # thread only. One of the caller's that was still running could be handed our bytes.
+        if jax.default_backend() == "cpu":
+            jax.block_until_ready(jax.live_arrays())
         by_process = [jax.local_devices(process) for process in range(jax.process_count())]
         self._lanes = min(map(len, by_process))
         self._mesh = Mesh(np.array([devices[: self._lanes] for devices in by_process]), tuple(_SPEC))

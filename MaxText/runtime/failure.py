@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -50,6 +50,16 @@ class FailureWatch:
         if unforeseen and news["process"] == self._process:
             traceback.print_exception(explained.__cause__)
         self._leave(news)
+
+    @contextlib.contextmanager
+    def deadline(self, seconds: float, message: str) -> Iterator[None]:
+        """Fails the job if the block takes longer."""
+        done = threading.Event()
+        threads.submit(lambda: done.wait(seconds) or self.fail(errors.StallError(message)))
+        try:
+            yield
+        finally:
+            done.set()
 
     def dismiss(self) -> None:
         """Ends the watch, once all processes have finished their work."""

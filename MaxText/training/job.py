@@ -1,6 +1,5 @@
 """One process's life around the loop: reading the config, joining the job, and leaving it."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 
 from .. import checkpointing, data, model, pyconfig
-from ..runtime import preemption, threads
+from ..runtime import preemption
 from ..runtime.agreement import Channel
 from ..runtime.errors import CheckpointError
 from ..runtime.failure import FailureWatch
@@ -30,16 +29,18 @@ class Job:
     batches: data.Batches
     manager: checkpointing.CheckpointManager
     metrics: Metrics
+    watch: FailureWatch
 
     def timely_batches(self) -> Iterator[data.Batch]:
         """The training batches, with a deadline: their files can hang as a checkpoint's can."""
         timeout = max(self.config.checkpoint_timeout_seconds, _WORKER_START_SECONDS)
+        late = f"Process {jax.process_index()} has made no progress for {timeout:g} s"
         while True:
-            task = threads.submit(next, self.batches, None)
-            if not concurrent.futures.wait([task], timeout).done:
-                late = f"Process {jax.process_index()} has made no progress for {timeout:g} s"
-                raise checkpointing.StallError(f"{late} while reading the training data.")
-            if (batch := task.result()) is None:
+            # On this thread: a batch's digest is a collective, and CPU devices keep order within a
+            # thread only.
+            with self.watch.deadline(timeout, f"{late} while reading the training data."):
+                batch = next(self.batches, None)
+            if batch is None:
                 return
             yield batch
 
@@ -63,7 +64,7 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
         watch.clean_up = precious.close
         try:
             farewell = Channel(config.checkpoint_timeout_seconds)
-            job = _set_up(config, precious, outer)
+            job = _set_up(config, watch, precious, outer)
             try:
                 status = train(job)
             except checkpointing.SupersededError:
@@ -95,7 +96,9 @@ def mesh_of(config: pyconfig.Config) -> jax.sharding.Mesh:
     return create_mesh(ici, dcn, config.num_slices)
 
 
-def _set_up(config: pyconfig.Config, precious: contextlib.ExitStack, others: contextlib.ExitStack) -> Job:
+def _set_up(
+    config: pyconfig.Config, watch: FailureWatch, precious: contextlib.ExitStack, others: contextlib.ExitStack
+) -> Job:
     """What can refuse the config comes first: a launch that cannot run must not take the folder
     from one that does."""
     mesh = mesh_of(config)
@@ -135,4 +138,4 @@ def _set_up(config: pyconfig.Config, precious: contextlib.ExitStack, others: con
         config.checkpoint_dir or ".", options, config=config.to_dict(), on_event=metrics.record_event
     )
     precious.callback(manager.close)
-    return Job(config, mesh, abstract, sharding, batches, manager, metrics)
+    return Job(config, mesh, abstract, sharding, batches, manager, metrics, watch)
