@@ -276,6 +276,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         print(soak(pathlib.Path(scratch), arguments.faults, arguments.seed))
