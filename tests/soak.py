@@ -7,6 +7,7 @@ checkpoint must be equal. The seed fixes the order of the faults; where they lan
 import argparse
 import collections
 import contextlib
+import itertools
 import os
 import pathlib
 import random
@@ -19,7 +20,7 @@ import time
 
 from tests.support.processes import Job
 from tests.support.states import files_in, flip_bit
-from tests.support.training import Run
+from tests.support.training import QUICK, Run
 
 PROCESSES = 3
 KEPT = 4
@@ -61,7 +62,9 @@ class Soak:
         }
         pauses = ["--backoff-seconds", 0.1, "--grace-seconds", 3]
         self.job = Job(
-            ["-m", "MaxText.launch", *LAUNCH, *pauses, "--", *self.run.arguments(**flags)], timeout=180
+            ["-m", "MaxText.launch", *LAUNCH, *pauses, "--", *self.run.arguments(**flags)],
+            env=QUICK,
+            timeout=180,
         )
         self.stack.enter_context(self.job)
         self.stack.callback(lambda job=self.job: self.transcripts.append(job.transcript()))
@@ -236,7 +239,8 @@ class Soak:
         steps, log = self.run.steps()[-1] + 1, "\n".join(self.transcripts)
         undisturbed = Run(self.folder / "undisturbed", **FLAGS)
         undisturbed.train(PROCESSES, 2, steps=steps, checkpoint_period=0)
-        assert self.run.history() == undisturbed.history()
+        for got, expected in itertools.zip_longest(self.run.history(), undisturbed.history()):
+            assert got == expected, f"(step, digest, loss) is {got}, and undisturbed {expected}."
         assert self.run.bits() == undisturbed.bits()
         resumed = re.findall(r"Resumed from step \d+ in \S*/(local|checkpoints)", log)
         return (

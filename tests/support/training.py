@@ -13,7 +13,7 @@ from tests.support.processes import Job
 # Shared by all runs, so that each program is compiled once.
 CACHE = pathlib.Path(tempfile.gettempdir()) / f"maxtext-tests-{os.environ.get('USER', 'cache')}"
 
-# Compiling takes most of a short run.
+# Compiling takes most of a short run. This changes the rounding, so all runs that are compared must share it.
 QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 FLAGS = {
