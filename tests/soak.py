@@ -45,7 +45,7 @@ class Soak:
             *[self.fill_disk] * small_disk,
         ]
         self.vandalism = [self.damage, self.damage, self.damage_local, self.lose_local, self.swap_local]
-        self.counts, self.transcripts, self.damaged = collections.Counter(), [], set()
+        self.counts, self.log, self.damaged = collections.Counter(), folder / "output.txt", set()
         self.job = None
 
     def launch(self, **flags):
@@ -67,7 +67,11 @@ class Soak:
             timeout=180,
         )
         self.stack.enter_context(self.job)
-        self.stack.callback(lambda job=self.job: self.transcripts.append(job.transcript()))
+        self.stack.callback(self.keep_output, self.job)
+
+    def keep_output(self, job):
+        with self.log.open("a") as file:
+            file.write(job.transcript() + "\n")
 
     def launches(self):
         """The launcher's output, cut at each start of the job."""
@@ -94,8 +98,7 @@ class Soak:
         return self.until(found)
 
     def wait_for_health(self):
-        """Until the current launch has replaced all the durable steps, so that damage never takes
-        the last."""
+        """Until this launch has replaced all the durable steps, so that damage never takes the last."""
         self.until(
             lambda: self.launches() and len(re.findall(r"Saved step \d+ to", self.launches()[-1])) >= KEPT
         )
@@ -236,7 +239,7 @@ class Soak:
             self.stop()
 
     def verdict(self):
-        steps, log = self.run.steps()[-1] + 1, "\n".join(self.transcripts)
+        steps, log = self.run.steps()[-1] + 1, self.log.read_text()
         undisturbed = Run(self.folder / "undisturbed", **FLAGS)
         undisturbed.train(PROCESSES, 2, steps=steps, checkpoint_period=0)
         for got, expected in itertools.zip_longest(self.run.history(), undisturbed.history()):
@@ -281,7 +284,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch:
-        print(soak(pathlib.Path(scratch), arguments.faults, arguments.seed))
+    started, scratch = time.monotonic(), pathlib.Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"Working in {scratch}, which stays if the soak fails.")
+    print(soak(scratch, arguments.faults, arguments.seed))
+    shutil.rmtree(scratch)
     print(f"It took {(time.monotonic() - started) / 60:.0f} minutes.")
