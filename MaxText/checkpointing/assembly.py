@@ -16,8 +16,7 @@ from .tree import PYTHON_DTYPES, Kind, Leaf, Shape
 
 
 class Assembly:
-    """Collects this process's cells of one array. The last piece puts it on its devices, and frees
-    the host."""
+    """Collects this process's cells of one array. The last piece moves it to its devices."""
 
     def __init__(self, stored: Leaf, template: Any, members: Group) -> None:
         self.stored, self._template = stored, template

@@ -13,7 +13,7 @@ from . import data_position, orbax_format, stores, zarr
 from . import manifest as manifests
 from .manifest import Manifest
 from .pump import for_each
-from .tiling import Index, Tiling, box_of, cut, grid_of, indices
+from .tiling import Index, Tiling, box_of, cut, indices
 from .tree import Leaf
 
 ChunkId = tuple[Leaf, Index]
@@ -57,7 +57,7 @@ class Checkpoint(abc.ABC):
         def fill(index: Index) -> None:
             array[box_of(leaf.shape, leaf.chunk_shape, index)] = self.read_chunk(leaf, index)
 
-        for_each(indices(grid_of(leaf.shape, leaf.chunk_shape)), fill)
+        for_each(indices(leaf.chunk_grid), fill)
         return array
 
 

@@ -21,8 +21,7 @@ class DataIterator(Protocol):
 
 
 def to_json(state: Any) -> Any:
-    """A copy in plain JSON. What JSON would blur (tuples, bytes, integer keys) is tagged: iterators
-    notice."""
+    """A copy in plain JSON. Tuples, bytes and integer keys are tagged, since iterators notice them."""
     if isinstance(state, np.generic):
         state = state.item()
     if state is None or isinstance(state, str | int | float):
@@ -60,8 +59,8 @@ def apply(iterator: DataIterator, states: list[Any], foreign: bool) -> None:
     if len(states) != jax.process_count():
         raise MismatchError(
             f"The data position was saved by {len(states)} processes, and this job has "
-            f"{jax.process_count()}. "
-            "Resume with as many, or give the iterator a set_states(states) method that takes them all."
+            f"{jax.process_count()}. Resume with as many, or give the iterator a set_states(states) method "
+            "that takes them all."
         )
     state = states[jax.process_index()]
     if foreign and isinstance(iterator.get_state(), bytes):  # Grain's DataLoader keeps its JSON as bytes

@@ -46,11 +46,8 @@ class ExchangePlanner:
         links, link_of = np.unique(np.concatenate([self._links[r] for r in route_bytes]), return_inverse=True)
         sizes = np.bincount(link_of, np.repeat(list(route_bytes.values()), lengths)).astype(np.int64)
         route_of = np.repeat(list(route_bytes), lengths)
-        hops, senders, receivers = (
-            links // self._count**2,
-            links // self._count % self._count,
-            links % self._count,
-        )
+        hops, pairs = np.divmod(links, self._count**2)
+        senders, receivers = np.divmod(pairs, self._count)
 
         by_hop: dict[int, list[tuple[Transfer, set[int]]]] = {}
         order = np.lexsort((-sizes, hops))

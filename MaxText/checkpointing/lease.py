@@ -93,9 +93,7 @@ class Lease:
             launch_id, run_id, socket.gethostname(), os.getpid(), time.time(), 0, False, lineage
         )
         self._update()
-        for (
-            name
-        ) in self.record.parent.children():  # earlier records, and what their launches left beside them
+        for name in self.record.parent.children():  # earlier records, and what lies beside them
             if _NAME.match(name) and name < self.record.name:
                 with contextlib.suppress(OSError):
                     (self.record.parent / name).remove()

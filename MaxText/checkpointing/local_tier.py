@@ -8,6 +8,7 @@ import base64
 import contextlib
 import functools
 import json
+import math
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ from .manifest import Manifest
 from .options import Options
 from .pump import Pump
 from .snapshot import is_global
-from .tiling import Group, Index, Tiling, grid_of, indices, placement
+from .tiling import Group, Index, Tiling, indices, placement
 from .tree import FlatTree, Leaf
 from .writing import Draft, write_chunks, write_files
 
@@ -126,13 +127,14 @@ class LocalTier:
                     seen_by.setdefault(name, []).append(process)
             return seen_by
 
-        mine = lambda _: [name for name, found in self._parts().items() if belongs(found)]  # noqa: E731
+        def mine(progress: Progress) -> list[str]:
+            return [name for name, found in self._parts().items() if belongs(found)]
+
         self._seen_by = channel.run("looking for local checkpoints", mine, collate)
         return sorted({LocalStep(int(name.split(".")[0]), name.split(".")[1]) for name in self._seen_by})
 
     def gather(self, channel: Channel, wanted: LocalStep, newest_durable: int) -> Callable[[], Checkpoint]:
-        """Has every part checked by one process that can see it. Raises `DamageError` if a piece is
-        nowhere."""
+        """Has each part checked by one process that sees it. A piece that is nowhere is a `DamageError`."""
         phase = f"checking the local step {wanted.step}"
         parts: list[OwnCheckpoint] = []
         held: dict[tuple[str, Index], OwnCheckpoint] = {}
@@ -176,17 +178,14 @@ class LocalTier:
 
         names = {key.rpartition("/c")[0] for key in stored}
         arrays = [leaf for leaf in part.leaves.values() if leaf.has_chunks and leaf.name in names]
-        chunks = (
-            (leaf, index) for leaf in arrays for index in indices(grid_of(leaf.shape, leaf.chunk_shape))
-        )
+        chunks = ((leaf, index) for leaf in arrays for index in indices(leaf.chunk_grid))
         mine = (
             (leaf.chunk_bytes, (leaf, index))
             for leaf, index in chunks
             if zarr.chunk_key(leaf, index) in stored
         )
-        Pump(self._options.memory_cap // 4, 8, self._options.checkpoint_timeout_seconds, progress).run(
-            mine, check
-        )
+        pump = Pump(self._options.memory_cap // 4, 8, self._options.checkpoint_timeout_seconds, progress)
+        pump.run(mine, check)
         return intact
 
 
@@ -233,13 +232,11 @@ class _Gathered(Checkpoint):
             for name, index in _unpack(packed) if packed else ():
                 self._holders[name].setdefault(tuple(index), set()).add(process)
         for leaf in self.manifest.leaves:
-            if leaf.has_chunks and len(self._holders[leaf.name]) < np.prod(
-                grid_of(leaf.shape, leaf.chunk_shape)
-            ):
+            if leaf.has_chunks and len(self._holders[leaf.name]) < math.prod(leaf.chunk_grid):
                 raise DamageError(f"no host has an intact copy of all of {leaf.path}")
 
     def holders(self, leaf: Leaf) -> Tiling:
-        return Tiling.of(grid_of(leaf.shape, leaf.chunk_shape), self._holders[leaf.name])
+        return Tiling.of(leaf.chunk_grid, self._holders[leaf.name])
 
     def read_chunks(self, chunks: Sequence[ChunkId]) -> list[np.ndarray]:
         return [self._held[leaf.name, index].read_chunks([(leaf, index)])[0] for leaf, index in chunks]

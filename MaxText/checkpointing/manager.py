@@ -140,8 +140,7 @@ class CheckpointManager:
         return self._saver.save(contents)
 
     def should_save(self, step: int) -> bool:
-        """Whether `save(step, ...)` would write, to either tier; for callers whose state is costly
-        to prepare."""
+        """Whether `save(step, ...)` would write to either tier; for a state that is costly to prepare."""
         if not (self._saver and self._schedule):
             return False
         step = _step_number(step)

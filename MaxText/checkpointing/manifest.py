@@ -9,7 +9,6 @@ from typing import Any
 from ..runtime.errors import DamageError, UsageError
 from . import tree, zarr
 from .collector import collector_paused
-from .tiling import grid_of
 from .tree import Kind, Leaf
 
 FILE = "_MANIFEST.json"
@@ -74,9 +73,7 @@ class Manifest:
                     f"{FORMAT_VERSION}. Upgrade maxtext-checkpointing."
                 )
             found = _CHECKSUM.search(data)
-            if not found or int(found[1], 16) != zarr.checksum(
-                data[: found.start(1)] + _BLANK + data[found.end(1) :]
-            ):
+            if not found or int(found[1], 16) != zarr.checksum(data.replace(found[1], _BLANK, 1)):
                 raise ValueError("its checksum does not match")
             del content["crc32c"]
             manifest = cls(**{**content, "leaves": [_leaf(**entry) for entry in content["leaves"]]})
@@ -100,9 +97,8 @@ def check_limits(leaves: list[Leaf]) -> None:
     """Raises `ValueError` for names or sizes that no real checkpoint has."""
     if problems := tree.name_problems(leaves):
         raise ValueError(problems[0])
-    for leaf in {
-        (leaf.shape, leaf.chunk_shape, leaf.dtype): leaf for leaf in leaves if leaf.has_chunks
-    }.values():
+    distinct = {(leaf.shape, leaf.chunk_shape, leaf.dtype): leaf for leaf in leaves if leaf.has_chunks}
+    for leaf in distinct.values():
         plausible = (
             leaf.dtype in tree.DTYPES
             and len(leaf.shape) == len(leaf.chunk_shape) <= MAX_RANK
@@ -110,7 +106,7 @@ def check_limits(leaves: list[Leaf]) -> None:
             and all(isinstance(size, int) and size >= 1 for size in leaf.chunk_shape)
             and leaf.nbytes <= MAX_ARRAY_BYTES
             and leaf.chunk_bytes <= min(MAX_CHUNK_BYTES, max(4 * leaf.nbytes, 2**26))
-            and math.prod(grid_of(leaf.shape, leaf.chunk_shape)) <= MAX_CHUNKS
+            and math.prod(leaf.chunk_grid) <= MAX_CHUNKS
         )
         if not plausible:
             raise ValueError(

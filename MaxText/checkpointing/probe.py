@@ -56,8 +56,7 @@ def must_commit_in_place(scratch: Location) -> bool:
 
 
 def _is_on_fuse(location: Location) -> bool:
-    """gcsfuse may rename a small folder, object by object, and refuse a large one; so trying proves
-    nothing."""
+    """Trying proves nothing there: gcsfuse may rename a small folder, and refuse a large one."""
     table = pathlib.Path("/proc/self/mounts")
     if not table.exists():
         return False
@@ -118,10 +117,8 @@ def _rehearse(channel: Channel, scratch: RunFolder, options: Options, use_ocdbt:
     )
 
     def read_a_neighbours_chunk(progress: Progress) -> None:
-        stored, row = (
-            OwnCheckpoint(scratch.location / str(step)),
-            (channel.process + 1) % channel.process_count,
-        )
+        stored = OwnCheckpoint(scratch.location / str(step))
+        row = (channel.process + 1) % channel.process_count
         if not np.array_equal(stored.read_chunks([(stored.leaves["trial"], (row, 0))])[0][0], values[row]):
             raise DamageError("It gave back other bytes than were written.")
 
@@ -135,22 +132,19 @@ def _rehearse(channel: Channel, scratch: RunFolder, options: Options, use_ocdbt:
 
 
 def check_space(run: Location, step_bytes: int, have: int, options: Options) -> None:
-    """Requires room for the steps that will be kept, beside the `have` that are there, and one
-    being written."""
+    """Requires room for the steps that will be kept, of which we `have` some, and one being written."""
     if run.is_bucket or not step_bytes:
         return
     most = retention.most_kept(options)
     more = max(1, most + 1 - have) if most else 1
     # Compression may halve a step; a real shortage is then reported when it comes.
-    needed, free = (
-        more * step_bytes // (2 if options.checkpoint_compression else 1),
-        shutil.disk_usage(run.path).free,
-    )
+    needed = more * step_bytes // (2 if options.checkpoint_compression else 1)
+    free = shutil.disk_usage(run.path).free
     if needed > free:
         raise UsageError(
             f"There is too little space in {run}: {format_bytes(free)} are free, and {more} more "
-            "checkpoint(s) "
-            f"of {format_bytes(step_bytes)} must fit. Free some, or lower max_num_checkpoints_to_keep."
+            f"checkpoint(s) of {format_bytes(step_bytes)} must fit. Free some, or lower "
+            "max_num_checkpoints_to_keep."
         )
     if most is None and free < 20 * step_bytes:
         logger.warning(

@@ -143,9 +143,8 @@ class ArrayReader:
             for key, data in zip(keys, self._read(keys), strict=True):
                 for route, offset, piece in wanted[key]:
                     part = cut(data, self._boxes(*key)[piece.cell][0])
-                    held[route][offset : offset + piece.nbytes].view(part.dtype).reshape(part.shape)[...] = (
-                        part
-                    )
+                    slot = held[route][offset : offset + piece.nbytes]
+                    slot.view(part.dtype).reshape(part.shape)[...] = part
 
         self._pump.run(((self._chunk_bytes(key), key) for key in sorted(wanted)), read)
         return held
@@ -156,10 +155,8 @@ class ArrayReader:
                 continue
             offset = 0
             for piece in pieces:
-                assembly, box = (
-                    self._assemblies[piece.need],
-                    self._boxes(piece.need, piece.chunk)[piece.cell][1],
-                )
+                assembly = self._assemblies[piece.need]
+                _, box = self._boxes(piece.need, piece.chunk)[piece.cell]
                 data = held[route][offset : offset + piece.nbytes].view(assembly.stored.numpy_dtype)
                 assembly.paste([(piece.cell, box, data.reshape([span.stop - span.start for span in box]))])
                 offset += piece.nbytes

@@ -19,13 +19,8 @@ class Recovery:
     def __init__(
         self, channel: Channel, run: Location, saver: Saver | None, options: Options, request: Request
     ) -> None:
-        self._channel, self._run, self._saver, self._options, self._request = (
-            channel,
-            run,
-            saver,
-            options,
-            request,
-        )
+        self._channel, self._run, self._saver = channel, run, saver
+        self._options, self._request = options, request
 
     def exactly(self, step: int) -> Restored:
         if step not in (found := self._durable_steps()):
@@ -36,8 +31,7 @@ class Recovery:
             raise DamageError(f"Step {step} in {self._run} is damaged: {error}") from error
 
     def newest(self) -> Restored | None:
-        """Damaged steps are set aside only once an older one has proved good, so a restart never
-        finds none."""
+        """Sets damaged steps aside only once an older one has proved good, so no restart finds none."""
         durable = self._durable_steps()
         newest_durable = max(durable, default=-1)
         local = []
@@ -93,31 +87,23 @@ class Recovery:
 
     def _try_local(self, wanted: LocalStep, newest_durable: int) -> Restored | None:
         assert self._saver
+        name, open_step = f"local step {wanted.step}", None
         try:
-            open_step = None
             with self._saver.tolerating_local_stall():
-                open_step = self._saver.local and self._saver.local.gather(
-                    self._channel, wanted, newest_durable
-                )
-            if not open_step:
-                return None
-            return restore(
-                self._channel, open_step, self._request, self._options, f"the local step {wanted.step}"
-            )
+                if self._saver.local:
+                    open_step = self._saver.local.gather(self._channel, wanted, newest_durable)
+            if open_step:
+                return restore(self._channel, open_step, self._request, self._options, f"the {name}")
         except (DamageError, StorageError) as error:
-            self._warn(
-                f"The local step {wanted.step} cannot be used, so falling back to an older one: {error}"
-            )
-            return None
+            self._warn(f"The {name} cannot be used, so falling back to an older one: {error}")
+        return None
 
     def _set_aside(self, damaged: dict[int, DamageError], good: int) -> None:
         for step in damaged:
-            moved = (
-                f", which was set aside as {self._saver.run.set_aside(self._channel, step)}"
-                if self._saver
-                else ""
-            )
-            self._warn(f"Falling back to step {good} from the damaged step {step}{moved}.")
+            message = f"Falling back to step {good} from the damaged step {step}"
+            if self._saver:
+                message += f", which was set aside as {self._saver.run.set_aside(self._channel, step)}"
+            self._warn(f"{message}.")
 
     def _accept(self, restored: Restored, local_step: LocalStep | None = None) -> Restored:
         if self._saver:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .tiling import Group, Index, Tiling, grid_of
-from .tree import Shape
+from .tiling import Group, Index, Tiling
+from .tree import Shape, grid_of
 
 
 class Need(NamedTuple):

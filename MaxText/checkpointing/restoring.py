@@ -109,8 +109,7 @@ def restore(
 
 
 def on_active_mesh(template: Any) -> Any:
-    """`jax.eval_shape` gives shardings over a mesh without devices; this thread's active mesh
-    supplies them."""
+    """`jax.eval_shape` gives shardings with no devices; this thread's active mesh supplies them."""
     mesh = jax.sharding.get_mesh()
 
     def is_abstract(value: Any) -> bool:

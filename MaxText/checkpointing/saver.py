@@ -91,13 +91,8 @@ class Saver:
         config: Any,
         report: Callable[[Event], None],
     ) -> None:
-        self._channel, self.run, self._options, self._config, self._report = (
-            channel,
-            run,
-            options,
-            config,
-            report,
-        )
+        self._channel, self.run, self._options = channel, run, options
+        self._config, self._report = config, report
         self.local = LocalTier(options, run.folder.location) if options.enable_emergency_checkpoint else None
         self._durable_lane = _Lane(options.checkpoint_timeout_seconds)
         self._local_lane = _Lane(options.checkpoint_timeout_seconds)
@@ -118,8 +113,7 @@ class Saver:
             self.local.complete = local_step
 
     def lineage(self) -> Lineage:
-        """Saving makes this launch the run's present: of older local steps, only those it built on
-        stay valid."""
+        """Once this launch saves, only the older local steps that it built on stay valid."""
         if not self._options.enable_emergency_checkpoint:
             return {}
         manifest = self._resumed.manifest if self._resumed else None

@@ -12,26 +12,22 @@ from .options import Options
 
 
 class Schedule:
-    """Periods in steps need no agreement. Clocks and signals are one process's, and go through a
-    `StepCall`."""
+    """Periods in steps need no agreement. One process's clock or signal goes through a `StepCall`."""
 
     def __init__(self, options: Options, clock: Callable[[], float] = time.monotonic) -> None:
         self._options, self._clock = options, clock
         self._last_save = clock()
-        self._period = (
-            0 if options.enable_continuous_checkpointing else options.checkpoint_period_seconds or 0
-        )
+        continuous = options.enable_continuous_checkpointing
+        self._period = 0 if continuous else options.checkpoint_period_seconds or 0
         self._resources = contextlib.ExitStack()
         self._timer = self._stop = None
         self._timed_step: int | None = None
-        if options.checkpoint_period_seconds or options.enable_continuous_checkpointing:
-            self._timer = self._resources.enter_context(
-                contextlib.closing(StepCall(options.checkpoint_timeout_seconds))
-            )
+        if continuous or self._period:
+            self._timer = StepCall(options.checkpoint_timeout_seconds)
+            self._resources.callback(self._timer.close)
         if options.enable_autocheckpoint:
-            self._stop = self._resources.enter_context(
-                contextlib.closing(StepCall(options.checkpoint_timeout_seconds))
-            )
+            self._stop = StepCall(options.checkpoint_timeout_seconds)
+            self._resources.callback(self._stop.close)
             self._resources.enter_context(preemption.listening(self._stop.request))
 
     def is_due(self, step: int, saving: bool) -> bool:

@@ -174,9 +174,8 @@ def _has_room(shards: Sequence[jax.Array]) -> bool:
         extra[shard.device] += shard.nbytes
     for device, nbytes in extra.items():
         stats = device.memory_stats() or {}
-        if stats.get("peak_bytes_in_use", 0) + nbytes > _DEVICE_HEADROOM * stats.get(
-            "bytes_limit", float("inf")
-        ):
+        peak, limit = stats.get("peak_bytes_in_use", 0), stats.get("bytes_limit", float("inf"))
+        if peak + nbytes > _DEVICE_HEADROOM * limit:
             return False
     return True
 

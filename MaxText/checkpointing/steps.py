@@ -67,9 +67,8 @@ def scan_set_aside(run: Location) -> list[StepFolder]:
 def examine(location: Location, step: int) -> StepFolder:
     names = location.children()
     if is_unfinished(location, names):
-        return StepFolder(
-            step, location, State.UNFINISHED, ours=_NOTE in names or _OUR_TEMPORARY in location.name
-        )
+        ours = _NOTE in names or _OUR_TEMPORARY in location.name
+        return StepFolder(step, location, State.UNFINISHED, ours)
     ours = manifest.FILE in names and not location.is_link  # a link leads to some other run's step
     committed = manifest.FILE in names or MARKER in names or _committed_by_rename(location, names)
     return StepFolder(step, location, State.COMMITTED if committed else State.UNFINISHED, ours)
@@ -92,17 +91,15 @@ def _committed_by_rename(location: Location, names: list[str]) -> bool:
         trees = (location / name for name in names if not location.is_bucket)
         return any(orbax_format.TREE_METADATA in tree.children() for tree in trees)
     try:
-        return bool(
-            json.loads((location / orbax_format.STEP_METADATA).read_bytes())["commit_timestamp_nsecs"]
-        )
+        metadata = json.loads((location / orbax_format.STEP_METADATA).read_bytes())
+        return bool(metadata["commit_timestamp_nsecs"])
     except (ValueError, KeyError, TypeError):
         return True  # damaged, which a restore reports; to skip it would be to start afresh in silence
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """The changes that one launch makes to a run's folder. Each leaves whole steps only, wherever
-    it is killed."""
+    """One launch's changes to a run's folder. Each leaves whole steps only, wherever it is killed."""
 
     location: Location
     launch_id: str
@@ -114,9 +111,8 @@ class RunFolder:
 
     def begin(self, step: int, progress: Progress) -> None:
         target = self.location / str(step)
-        if (
-            target.children() and target.files()
-        ):  # an attempt that failed, or the last word of a job that we superseded
+        # What is there is an attempt that failed, or the last word of a job that we superseded.
+        if target.children() and target.files():
             found = examine(target, step)
             if found.ours and found.state is State.UNFINISHED:
                 self._erase(target, progress)
@@ -129,8 +125,7 @@ class RunFolder:
             self.staging(step).make_folder()
 
     def commit(self, step: int, guard: Callable[[], None]) -> None:
-        """The files must have been synced. This syncs the folders and, if `guard` allows, makes the
-        step count."""
+        """Given synced files, syncs their folders and, if `guard` allows, makes the step count."""
         staging = self.staging(step)
         if isinstance(staging, DiskLocation):
             for_each(staging.folders(), DiskLocation.sync)

@@ -73,8 +73,7 @@ def merge(items: Location, manifests: dict[int, str]) -> bytes:
 
 
 class NewFile:
-    """A write that never replaces a file, so that a job that has lost its folder cannot spoil
-    another's step."""
+    """A write that never replaces a file, so that a superseded job cannot spoil its successor's step."""
 
     def __init__(self, store: Any, key: str, value: bytes) -> None:
         self._store, self._key, self._value = store, key, value

@@ -20,8 +20,7 @@ Group = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tiling:
-    """A grid of cells, each with the processes that hold it. Compared by identity, and so a cheap
-    cache key."""
+    """A grid of cells, each with the processes that hold it. Compared by identity: a cheap cache key."""
 
     holders: np.ndarray
     """For each cell, an index into `groups`."""
@@ -93,10 +92,6 @@ def whole(group: Group, rank: int) -> Tiling:
 def cut(array: np.ndarray, box: Box) -> np.ndarray:
     """A view of a box. Plain indexing would turn an array with no axes into a scalar."""
     return array[box] if box else array
-
-
-def grid_of(shape: Shape, tile: Shape) -> Shape:
-    return tuple(-(-size // width) for size, width in zip(shape, tile, strict=True))
 
 
 def indices(grid: Shape) -> Iterator[Index]:

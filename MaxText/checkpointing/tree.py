@@ -25,6 +25,11 @@ PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex
 _EMPTY_NAMES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}
 
 
+def grid_of(shape: Shape, tile: Shape) -> Shape:
+    """How many tiles cover each axis."""
+    return tuple(-(-size // width) for size, width in zip(shape, tile, strict=True))
+
+
 class Kind(enum.StrEnum):
     """What a leaf was when it was saved. The values are Orbax's."""
 
@@ -85,6 +90,10 @@ class Leaf:
     @functools.cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * self.numpy_dtype.itemsize
+
+    @property
+    def chunk_grid(self) -> Shape:
+        return grid_of(self.shape, self.chunk_shape)
 
     @property
     def type_name(self) -> str:

@@ -22,7 +22,7 @@ from .checkpoint import Checkpoint, ChunkId, OwnCheckpoint, read_small_file
 from .foreign import ForeignCheckpoint
 from .loading import open_folder
 from .pump import Pump, for_each
-from .tiling import Index, grid_of, indices
+from .tiling import Index, indices
 from .tree import Leaf
 
 _MEMORY = 128 * 2**20
@@ -88,14 +88,14 @@ class Verification:
 
         def chunks() -> Iterator[tuple[int, ChunkId]]:
             for leaf in self.arrays:
-                yield from ((leaf.chunk_bytes, (leaf, index)) for index in indices(_grid(leaf)))
+                yield from ((leaf.chunk_bytes, (leaf, index)) for index in indices(leaf.chunk_grid))
 
         def check(batch: list[ChunkId]) -> None:
             if _problem(stored.read_chunks, batch):  # which names only the first
                 for leaf, index in batch:
                     if problem := _problem(stored.read_chunks, [(leaf, index)]):
                         bad.append(_BadValue(leaf, chunk_key(leaf, index), problem))
-            on_progress(sum(leaf.nbytes // math.prod(_grid(leaf)) for leaf, _ in batch))
+            on_progress(sum(leaf.nbytes // math.prod(leaf.chunk_grid) for leaf, _ in batch))
 
         Pump(_MEMORY, min(8, os.cpu_count() or 1), math.inf, Progress()).run(chunks(), check)
         return bad
@@ -122,10 +122,6 @@ def _problem(read: Callable[..., Any], *arguments: Any) -> str | None:
     except DamageError as error:
         return str(error)
     return None
-
-
-def _grid(leaf: Leaf) -> tuple[int, ...]:
-    return grid_of(leaf.shape, leaf.chunk_shape)
 
 
 def _is_zarr2(stored: Checkpoint) -> bool:

@@ -19,7 +19,7 @@ from .options import Options
 from .pump import Pump
 from .snapshot import Share, Snapshot
 from .steps import RunFolder
-from .tiling import Index, grid_of
+from .tiling import Index
 
 _SETTLE_SECONDS = 1.0
 
@@ -41,8 +41,7 @@ class Receipt(TypedDict):
     index: str
     """The manifest of its OCDBT store in base64, if it has one."""
     checksums: dict[str, int]
-    """By key, for chunks in files of their own. OCDBT's index ties its chunks to the step; this
-    does it here."""
+    """By key. They tie chunks in files of their own to the step, as OCDBT's index does for its chunks."""
 
 
 def write_step(
@@ -100,7 +99,7 @@ def _clean_up(channel: Channel, phase: str, discard: Callable[[Progress], None])
 
 def _check_complete(manifest: Manifest, receipts: list[Receipt], data_states: list[Any]) -> None:
     arrays = (leaf for leaf in manifest.leaves if leaf.has_chunks)
-    expected = sum(math.prod(grid_of(leaf.shape, leaf.chunk_shape)) for leaf in arrays)
+    expected = sum(math.prod(leaf.chunk_grid) for leaf in arrays)
     if (written := sum(receipt["chunks"] for receipt in receipts)) != expected:
         raise UsageError(
             f"The processes wrote {written} chunks instead of {expected}, so their states differ. "

@@ -12,7 +12,7 @@ import numpy as np
 from ..checkpointing import Checkpoint, Leaf
 from ..checkpointing.loading import naming_damage
 from ..checkpointing.pump import Pump
-from ..checkpointing.tiling import Index, cut, grid_of, indices, overlaps
+from ..checkpointing.tiling import Index, cut, indices, overlaps
 from ..runtime.agreement import Progress
 from .output import Meter
 
@@ -64,7 +64,7 @@ def measure_all(leaves: Sequence[Leaf], measure: Callable[[Leaf], T], label: str
 def statistics(stored: Checkpoint, leaf: Leaf) -> Statistics:
     count = zeros = nans = infinities = 0
     low, high, mean, squares = math.inf, -math.inf, 0.0, 0.0
-    for index in indices(grid_of(leaf.shape, leaf.chunk_shape)):
+    for index in indices(leaf.chunk_grid):
         for part in map(_widened, _slices(_read(stored, leaf, index))):
             values = np.abs(part) if np.iscomplexobj(part) else part
             nans += int(np.isnan(values).sum())
@@ -105,7 +105,7 @@ def _aligned(first: Checkpoint, second: Checkpoint, leaf: Leaf) -> Iterator[tupl
     """Where the two grids cross, chunks of the second are kept while they fit, and else read again."""
     twin = second.leaves[leaf.name]
     read_twin = functools.lru_cache(max(1, _MEMORY // twin.chunk_bytes))(lambda at: _read(second, twin, at))
-    for index in indices(grid_of(leaf.shape, leaf.chunk_shape)):
+    for index in indices(leaf.chunk_grid):
         chunk = _read(first, leaf, index)
         for at, (here, there) in overlaps(leaf.shape, leaf.chunk_shape, index, twin.chunk_shape).items():
             yield from zip(_slices(cut(chunk, here)), _slices(cut(read_twin(at), there)), strict=True)

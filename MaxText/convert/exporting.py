@@ -10,7 +10,7 @@ import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf, open_checkpoint
 from ..checkpointing.loading import naming_damage
-from ..checkpointing.tiling import Box, box_of, grid_of, indices
+from ..checkpointing.tiling import Box, box_of, indices
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
@@ -153,7 +153,7 @@ def _layers(stored: Checkpoint, stack: Leaf, scratch: str | None) -> Iterator[np
 
     pieces: dict[int, list[tuple[Box, int]]] = collections.defaultdict(list)
     with tempfile.TemporaryFile(dir=scratch) as spool:
-        for index in indices(grid_of(stack.shape, stack.chunk_shape)):
+        for index in indices(stack.chunk_grid):
             box = box_of(stack.shape, stack.chunk_shape, index)
             chunk = stored.read_chunk(stack, index)
             for layer, piece in enumerate(np.moveaxis(chunk, LAYER_AXIS, 0), box[LAYER_AXIS].start):

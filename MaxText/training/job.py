@@ -36,8 +36,7 @@ class Job:
         timeout = max(self.config.checkpoint_timeout_seconds, _WORKER_START_SECONDS)
         late = f"Process {jax.process_index()} has made no progress for {timeout:g} s"
         while True:
-            # On this thread: a batch's digest is a collective, and CPU devices keep order within a
-            # thread only.
+            # On this thread: the digest is a collective, and CPU devices order those within a thread only.
             with self.watch.deadline(timeout, f"{late} while reading the training data."):
                 batch = next(self.batches, None)
             if batch is None:
@@ -46,8 +45,7 @@ class Job:
 
 
 def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
-    """Returns `train`'s exit status. An error on any process is printed by all, and ends all with
-    its status."""
+    """Returns `train`'s exit status. Any process's error is printed by all, and ends all with its own."""
     log_to_console()
     with contextlib.ExitStack() as outer:
         try:
@@ -99,8 +97,7 @@ def mesh_of(config: pyconfig.Config) -> jax.sharding.Mesh:
 def _set_up(
     config: pyconfig.Config, watch: FailureWatch, precious: contextlib.ExitStack, others: contextlib.ExitStack
 ) -> Job:
-    """What can refuse the config comes first: a launch that cannot run must not take the folder
-    from one that does."""
+    """Whatever can refuse the config comes first, so that a doomed launch never takes over the folder."""
     mesh = mesh_of(config)
     abstract, options = model.abstract_state(config, mesh), checkpointing.Options.from_flags(config)
     checkpointing.validate_sharding(

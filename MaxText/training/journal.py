@@ -17,8 +17,7 @@ class Journal:
     uploaded whole, the less often the longer that takes. Storage that fails or hangs costs a warning."""
 
     def __init__(self, location: Location, contents: bytes) -> None:
-        """Replaces the file; so a job that we superseded, and that still has it open, no longer
-        reaches it."""
+        """Replaces the file, so that a superseded job that still has it open no longer reaches it."""
         location.write_bytes(contents)
         self.location = location
         self._file = None if location.is_bucket else open(location.path, "ab", buffering=0)  # noqa: SIM115

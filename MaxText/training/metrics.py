@@ -64,8 +64,7 @@ class Metrics:
         )
 
     def pending(self) -> dict[str, Any] | None:
-        """The lines that are not durable yet. They ride along in a checkpoint, so that a resume
-        leaves no gap."""
+        """The lines that are not durable yet. A checkpoint carries them, so a resume leaves no gap."""
         if not self._lines:
             return None
         return {_PENDING: {str(self._lines.location): [line.decode() for line in self._lines.pending()]}}

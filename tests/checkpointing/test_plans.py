@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from MaxText.checkpointing import save_plan
 from MaxText.checkpointing.exchange_plan import ExchangePlanner
 from MaxText.checkpointing.restore_plan import Need, plan_restore
-from MaxText.checkpointing.tiling import Tiling, cut, grid_of, indices, overlaps, whole
-from MaxText.checkpointing.tree import Kind, Leaf
+from MaxText.checkpointing.tiling import Tiling, cut, indices, overlaps, whole
+from MaxText.checkpointing.tree import Kind, Leaf, grid_of
 
 PROCESSES = 6
 groups = st.sets(st.integers(0, PROCESSES - 1), min_size=1)
@@ -41,7 +41,7 @@ def test_each_chunk_is_written_once_by_a_process_that_holds_all_of_it(arrays, li
     for number, (leaf, tiling) in enumerate(leaves):
         assert leaf.chunk_bytes <= limit
         written = [(chunk, process) for process, plan in enumerate(plans) for chunk in plan[number]]
-        assert sorted(chunk for chunk, _ in written) == list(indices(grid_of(leaf.shape, leaf.chunk_shape)))
+        assert sorted(chunk for chunk, _ in written) == list(indices(leaf.chunk_grid))
         for chunk, process in written:
             for cell in overlaps(leaf.shape, leaf.chunk_shape, chunk, tiling.cell_shape(leaf.shape)):
                 assert process in tiling.groups[tiling.holders[cell]]
@@ -51,10 +51,8 @@ def test_small_shards_of_one_host_share_a_chunk_and_large_ones_are_cut():
     two_hosts = Tiling.of((8, 1), {(row, 0): {row // 4} for row in range(8)})
     assert save_plan.chunk_shape((64, 64), 4, two_hosts, 2**22) == (32, 64)
     assert save_plan.chunk_shape((32768, 1024), 4, two_hosts, 2**22) == (1024, 1024)
-    assert save_plan.chunk_shape((8 * 50021, 1024), 4, two_hosts, 2**22) == (
-        50021,
-        16,
-    )  # a prime is not crumbled
+    prime = 50021  # which must not be cut into crumbs
+    assert save_plan.chunk_shape((8 * prime, 1024), 4, two_hosts, 2**22) == (prime, 16)
     assert save_plan.chunk_shape((10_000_019,), 4, whole((0,), 1), 2**22) == (1_000_002,)
 
 
