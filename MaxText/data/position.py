@@ -19,8 +19,7 @@ from typing import Any
 
 from ..runtime.errors import MismatchError, listing
 from . import streams
-from .rows import Position
-from .streams import Bookmark, Recipe, Schedule
+from .streams import Bookmark, Position, Recipe, Schedule
 
 FORMAT = 1
 _FORMAT_KEY = "maxtext_data"

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Source(Protocol):
     def __getitem__(self, index: int) -> np.ndarray: ...
 
     def close(self) -> None:
-        """Closes what is open. The source stays usable, and can now be pickled."""
+        """Closes what is open. The source stays usable."""
 
 
 def parse_mixture(flag: str, text: str) -> list[tuple[str, float]]:
@@ -58,22 +58,20 @@ def parse_mixture(flag: str, text: str) -> list[tuple[str, float]]:
     return mixture
 
 
+@dataclasses.dataclass
 class FileSource:
     """The records of some files, in order, tokenized and between their BOS and EOS."""
 
-    def __init__(
-        self,
-        name: str,
-        files: Sequence[formats.RecordFile],
-        tokenizer: Tokenizer,
-        min_tokens: int,
-        vocab_size: int,
-    ) -> None:
-        self.name = name
-        self._files = [file for file in files if file.records]
+    name: str
+    files: Sequence[formats.RecordFile]
+    tokenizer: Tokenizer
+    min_tokens: int
+    vocab_size: int
+
+    def __post_init__(self) -> None:
+        self._files = [file for file in self.files if file.records]
         self.digest = hashlib.sha256("".join(file.digest for file in self._files).encode()).hexdigest()[:16]
         self._starts = [0, *itertools.accumulate(file.records for file in self._files)]
-        self._tokenizer, self._min_tokens, self._vocab_size = tokenizer, min_tokens, vocab_size
         self._readers: collections.OrderedDict[int, formats.Reader] = collections.OrderedDict()
 
     def __len__(self) -> int:
@@ -82,14 +80,14 @@ class FileSource:
     def __getitem__(self, index: int) -> np.ndarray:
         which = bisect.bisect_right(self._starts, index) - 1
         reader, record = self._reader(which), index - self._starts[which]
-        encoder = self._tokenizer.load()
+        encoder = self.tokenizer.load()
         tokens = encoder.encode(reader.read(record))
-        if len(tokens) < self._min_tokens:
+        if len(tokens) < self.min_tokens:
             return _NOTHING
         parts = [part for part in (encoder.bos, tokens, encoder.eos) if len(part)]
         document = np.concatenate(parts, dtype=np.int32)
-        if (largest := document.max()) >= self._vocab_size:
-            problem = f"token {largest} is beyond vocab_size={self._vocab_size}"
+        if (largest := document.max()) >= self.vocab_size:
+            problem = f"token {largest} is beyond vocab_size={self.vocab_size}"
             raise self._files[which].error(reader.number(record), problem)
         return document if len(document) > 1 else _NOTHING  # One token alone has nothing to predict.
 
@@ -113,7 +111,6 @@ class SyntheticSource:
     name: str
     length: int
     vocab_size: int
-    digest: str = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         self.digest = f"vocab_size={self.vocab_size}"
@@ -129,3 +126,14 @@ class SyntheticSource:
 
     def close(self) -> None:
         pass
+
+
+def rebuild(fields: dict[str, Any]) -> Source:
+    """The inverse of `dataclasses.asdict`, for either kind of source."""
+    if "files" not in fields:
+        return SyntheticSource(**fields)
+    files = [
+        formats.RecordFile(**file | {"column": formats.Column(**file["column"])}) for file in fields["files"]
+    ]
+    tokenizer = Tokenizer(**fields["tokenizer"])
+    return FileSource(fields["name"], files, tokenizer, fields["min_tokens"], fields["vocab_size"])

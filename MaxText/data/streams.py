@@ -5,11 +5,12 @@ bookmark, so it does not matter which host, process or thread runs it.
 """
 
 import bisect
+import contextlib
 import dataclasses
 import itertools
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import NamedTuple
 
 import grain
@@ -85,6 +86,21 @@ class Schedule:
         """Every stream that ever fills one of these rows."""
         firsts = {self.stream_of(row) for row in rows}
         return sorted((first + i * self.rows) % self.streams for first in firsts for i in range(self.period))
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """The schedule of the next batch, and the bookmarks of some streams."""
+
+    schedule: Schedule
+    bookmarks: Mapping[int, Bookmark]
+
+    def __deepcopy__(self, memo: object) -> "Position":
+        return self  # Grain's prefetcher copies the state after every batch.
+
+
+# By stream: its rows in one batch, and where it is after them.
+Step = dict[int, tuple[np.ndarray, Bookmark]]
 
 
 def shuffled(index: int, count: int, seed: int) -> int:
@@ -201,3 +217,14 @@ class Stream:
             i for i, size in enumerate(self._sizes) if weights[i] and self._cursors[i] // size < epochs
         ]
         self._borders = list(itertools.accumulate(weights[i] for i in self._open))
+
+
+def run_streams(recipe: Recipe, position: Position) -> Generator[Step, None, None]:
+    """Runs the streams of `position`, without end."""
+    schedule = position.schedule
+    streams = {n: Stream(recipe, n, schedule.streams, mark) for n, mark in position.bookmarks.items()}
+    with contextlib.closing(recipe):
+        while True:
+            due = {n: s for n, s in streams.items() if (n - schedule.turn) % schedule.streams < schedule.rows}
+            yield {n: (stream.take(schedule.depth), stream.bookmark) for n, stream in due.items()}
+            schedule = schedule.after(1)

@@ -1,23 +1,31 @@
-"""Runs generators in child processes that outlast a request to stop, but never their parent.
+"""Runs streams in child processes that outlast a request to stop, but never their parent.
 
 A preempted trainer still needs a batch or two, so a worker ignores SIGINT and SIGTERM. It leaves when its
 standard input closes, which the kernel sees to however the parent ends. Workers are not started through
 `multiprocessing`, which would run the trainer's main module again in each.
+
+A worker is sent its job as a line of JSON. For each batch it answers with a line that holds its streams'
+bookmarks, or an error, and then the bytes of their rows.
 """
 
+import base64
 import contextlib
+import dataclasses
+import json
+import math
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
 
 from ..runtime import errors
-
-T = TypeVar("T")
+from . import sources, streams
+from .streams import FIELDS, Bookmark, Position, Recipe, Schedule, Step
 
 # The signals are ignored before the slow imports; the parent's search path makes them find the same code.
 _BOOTSTRAP = f"""
@@ -30,12 +38,14 @@ _serve()
 """
 
 
-@contextlib.contextmanager
-def running(generator: Callable[..., Iterator[T]], calls: Sequence[tuple]) -> Iterator[list[Iterator[T]]]:
-    """One process for each tuple of arguments. Gives what each yields, and raises what it raises."""
+def run_streams(recipe: Recipe, position: Position, count: int) -> Generator[Step, None, None]:
+    """Like `streams.run_streams`, with the streams dealt out to `count` processes."""
+    marks = sorted(position.bookmarks.items())
+    shares = [Position(position.schedule, dict(marks[i::count])) for i in range(min(count, len(marks)))]
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(_start()) for _ in calls]
-        yield [_results(process, (generator, call)) for process, call in zip(processes, calls, strict=True)]
+        outputs = [_steps(stack.enter_context(_start()), recipe, share) for share in shares]
+        for parts in zip(*outputs, strict=True):
+            yield {stream: result for part in parts for stream, result in part.items()}
 
 
 @contextlib.contextmanager
@@ -54,19 +64,27 @@ def _start() -> Iterator[subprocess.Popen]:
             process.kill()
 
 
-def _results(process: Any, job: object) -> Iterator[Any]:
-    try:
-        pickle.dump(job, process.stdin)
+def _steps(process: Any, recipe: Recipe, share: Position) -> Iterator[Step]:
+    """The parent's side."""
+    shape = (share.schedule.depth, len(FIELDS), recipe.length)
+    nbytes = math.prod(shape) * np.int32().nbytes
+
+    def rows() -> np.ndarray:
+        if len(data := process.stdout.read(nbytes)) < nbytes:
+            raise EOFError
+        return np.frombuffer(data, np.int32).reshape(shape)
+
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        process.stdin.write(_line([dataclasses.asdict(recipe), dataclasses.asdict(share)]))
         process.stdin.flush()
         while True:
-            result, failure = pickle.load(process.stdout)
+            marks, failure = _parse(process.stdout.readline())
             if failure:
                 raise errors.from_record(failure)
-            yield result
-    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-        status = process.wait()
-        cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        raise errors.CheckpointError(f"A data worker (process {process.pid}) {cause}.") from None
+            yield {stream: (rows(), mark) for stream, mark in _bookmarks(marks).items()}
+    status = process.wait()
+    cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    raise errors.CheckpointError(f"A data worker (process {process.pid}) {cause}.")
 
 
 def _serve() -> None:
@@ -74,20 +92,39 @@ def _serve() -> None:
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not land among the results.
     with contextlib.suppress(EOFError, BrokenPipeError):
-        generator, arguments = pickle.load(sys.stdin.buffer)
+        recipe, share = _parse(sys.stdin.buffer.readline())
         threading.Thread(target=_leave_with_parent, daemon=True).start()
-        for outcome in _outcomes(generator(*arguments)):
-            pickle.dump(outcome, results, pickle.HIGHEST_PROTOCOL)
+        for answer in _answers(recipe, share):
+            results.write(answer)
             results.flush()
     os._exit(0)
 
 
-def _outcomes(results: Iterator[T]) -> Iterator[tuple[T | None, dict[str, str] | None]]:
+def _answers(fields: dict[str, Any], share: dict[str, Any]) -> Iterator[bytes]:
     try:
-        for result in results:
-            yield result, None
+        recipe = Recipe(tuple(map(sources.rebuild, fields.pop("sources"))), **fields)
+        position = Position(Schedule(**share["schedule"]), _bookmarks(share["bookmarks"]))
+        for step in streams.run_streams(recipe, position):
+            marks = {stream: mark for stream, (_, mark) in step.items()}
+            yield b"".join([_line([marks, None]), *(rows.tobytes() for rows, _ in step.values())])
     except Exception as error:
-        yield None, errors.to_record(error)
+        yield _line([None, errors.to_record(error)])
+
+
+def _bookmarks(marks: dict[str, Any]) -> dict[int, Bookmark]:
+    return {int(stream): Bookmark(tuple(cursors), *rest) for stream, (cursors, *rest) in marks.items()}
+
+
+def _line(message: object) -> bytes:
+    """Bytes, such as a tokenizer's model, travel in base64."""
+    text = json.dumps(message, default=lambda data: {"base64": base64.b64encode(data).decode()})
+    return text.encode() + b"\n"
+
+
+def _parse(line: bytes) -> Any:
+    if not line.endswith(b"\n"):
+        raise EOFError
+    return json.loads(line, object_hook=lambda d: base64.b64decode(d["base64"]) if "base64" in d else d)
 
 
 def _leave_with_parent() -> None:

@@ -69,8 +69,9 @@ def test_hosts_that_see_different_files_all_stop(tmp_path):
         assert "The hosts do not all see the same data" in result.stdout
 
 
-def test_workers_change_no_batch_and_end_with_close(open_batches, corpus):
-    flags = {"global_batch_size": 2, "data_streams": 6}
+@pytest.mark.parametrize(("kind", "rows", "streams"), [("grain", 2, 6), ("synthetic", 4, 2)])
+def test_workers_change_no_batch_and_end_with_close(open_batches, corpus, kind, rows, streams):
+    flags = {"dataset_type": kind, "global_batch_size": rows, "data_streams": streams}
     reference = open_batches(corpus, **flags)
     next(reference)
     before = psutil.Process().children()

@@ -58,10 +58,10 @@ def test_sentencepiece_gives_the_ids_of_the_library(open_batches, tmp_path):
     (tmp_path / "sp.model").write_bytes(model.getvalue())
     library = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     file = samples.write_text(tmp_path / "a.txt", texts)
-    seen = samples.one_pass(
-        open_batches, file, tokenizer_type="sentencepiece", tokenizer_path=tmp_path / "sp.model"
-    )
-    assert seen == [token for text in texts for token in library.encode(text, add_eos=True)]
+    flags = {"tokenizer_type": "sentencepiece", "tokenizer_path": tmp_path / "sp.model"}
+    expected = [token for text in texts for token in library.encode(text, add_eos=True)]
+    assert samples.one_pass(open_batches, file, **flags) == expected
+    assert samples.one_pass(open_batches, file, grain_worker_count=1, **flags) == expected
 
 
 def test_a_moved_tokenizer_resumes_and_another_is_refused(open_batches, cats, tmp_path):
