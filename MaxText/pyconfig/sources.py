@@ -116,7 +116,8 @@ def _read(file: Location) -> Settings:
         root = yaml.compose(_content(file), yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{file}{line} is not valid YAML: {error.problem}.") from None
+        hint = _no_break_space(_content(file))
+        raise UsageError(f"{file}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UsageError(f"{file} is not text in UTF-8 or UTF-16.") from None
     if root is None:
@@ -124,6 +125,14 @@ def _read(file: Location) -> Settings:
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{file} must consist of `key: value` lines.")
     return _unique(_from_nodes(key, value, f"{file}:{key.start_mark.line + 1}") for key, value in root.value)
+
+
+def _no_break_space(content: bytes) -> str:
+    """It comes with text pasted from a page, looks like a space, and is none to YAML."""
+    for number, line in enumerate(content.splitlines(), 1):
+        if "\N{NO-BREAK SPACE}".encode() in line.partition(b"#")[0]:
+            return f" Line {number} has a no-break space; type a plain one."
+    return ""
 
 
 def _from_nodes(key_node: yaml.Node, node: yaml.Node, origin: str) -> Setting:

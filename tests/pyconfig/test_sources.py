@@ -71,6 +71,7 @@ def test_files_from_windows_editors_are_read(encoding):
         ("steps: 1\nsteps: 2", r"set twice: steps=1 \(.*run.yml:1\) and steps=2 \(.*run.yml:2\)"),
         ("steps: [1]", r"steps \(.*run.yml:1\) takes one value"),
         ("steps: 1\n  packing: true", "run.yml:2 is not valid YAML"),
+        ("steps:\xa01\npacking: true".encode(), "not valid YAML: .* Line 1 has a no-break space"),
         ("steps=1", "run.yml must consist of `key: value` lines"),
         (b"steps: \xff", "run.yml is not text"),
         ("base_config: run.yml", "goes in a circle: .*run.yml -> .*run.yml"),
