@@ -64,6 +64,12 @@ def test_stock_orbax_v0_and_v1_restore_our_steps(tmp_path, state, options):
     assert untold["params"]["w"].sharding == state["params"]["w"].sharding
 
 
+def test_stock_orbax_restores_the_zero_size_arrays_that_it_cannot_save(tmp_path):
+    state = {"device": jnp.zeros((0, 3)), "host": np.zeros((2, 0))}
+    save(tmp_path, state, 3)
+    assert_same(v1.load_checkpointables(tmp_path / "3", {"items": outline(state)})["items"], state)
+
+
 def test_a_flipped_bit_is_an_error_for_stock_orbax_too(tmp_path, state):
     save(tmp_path, state, 3, Position(0))
     damage_value(tmp_path, VALUES)

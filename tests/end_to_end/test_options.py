@@ -69,6 +69,7 @@ def test_a_dry_run_can_be_pasted_into_a_shell(cluster):
         (f"{GCLOUD} tpu/one_slice.yml", "Set run_name or checkpoint_dir"),
         (f"{XPK} tpu/one_slice.yml run_name=r", "A named run needs a base_output_directory."),
         (f"{GCLOUD} quickstart.yml", "base_output_directory=runs (the default) would be on each worker's"),
+        (f"{GCLOUD} {RUN} metrics_file=m.jsonl", "would lie beside the shipped code"),
         (f"{SLURM} {RUN} stepz=3", "Did you mean steps?"),
         (f"{SLURM} --node 2 {RUN}", "--node is not an option"),
         (f"{SLURM} --nodes --dry-run {RUN}", "--nodes needs a value."),

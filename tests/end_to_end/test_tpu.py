@@ -48,6 +48,15 @@ def test_awkward_values_reach_every_worker_of_a_pod_and_logs_follows_to_the_end(
     assert not list(cluster.folder.rglob("hacked"))
 
 
+def test_the_acceptance_test_starts_on_every_worker_with_its_overrides(cluster):
+    cluster.use_trainer("print('arguments', sys.argv[1:], flush=True); sys.exit(2)")
+    override = "grain_eval_files=a b $(touch hacked)"
+    result = gcloud(cluster, "test", f"--output={cluster.folder}/out", override)
+    assert result.returncode != 0
+    assert result.stdout.count(repr(override)) == result.stdout.count("'hardware=tpu'") == 2
+    assert not list(cluster.folder.rglob("hacked"))
+
+
 def test_a_config_outside_the_checkout_arrives_with_its_bases_and_variables(cluster):
     cluster.use_trainer(
         """

@@ -82,6 +82,14 @@ def test_a_peer_that_freezes_ends_the_job(tmp_path):
         assert "heartbeat" in job.stderr(0)
 
 
+def test_a_restart_finds_its_programs_in_the_bucket_beside_the_checkpoints(bucket):
+    run = Run(bucket, jax_cache_dir="{checkpoint_dir}/_jax_cache", max_num_checkpoints_to_keep=1)
+    assert "cache" not in run.train(steps=2)
+    output = run.train(steps=3, env={"JAX_LOG_COMPILES": "1"})
+    assert re.search(r"cache hit for 'jit_\w*step", output)
+    assert run.steps() == [2]
+
+
 def test_everything_can_live_in_a_bucket(tmp_path, bucket):
     text = "".join(f"line {number} of the corpus\n" for number in range(300)).encode()
     (locate(bucket) / "data/text.txt").write_bytes(text)
