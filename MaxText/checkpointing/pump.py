@@ -1,17 +1,18 @@
 """Runs many small reads or writes at once, within a bound on the bytes in transit."""
 
-import collections
-import contextlib
 import dataclasses
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..runtime import threads
 from ..runtime.agreement import Progress
 
 T = TypeVar("T")
+Job = Callable[[list[T]], Iterable[Any] | None]
 
 _BATCH_BYTES = 2 * 2**20
 _BATCH_ITEMS = 512
@@ -30,43 +31,92 @@ class Pump:
     well within this time."""
     progress: Progress
 
-    def run(self, items: Iterable[tuple[int, T]], job: Callable[[list[T]], Iterable[Any] | None]) -> None:
+    def run(self, items: Iterable[tuple[int, T]], job: Job[T]) -> None:
         """Runs `job` on batches of `items`, which come with their sizes in bytes.
 
         A job may return futures; its bytes are in transit until these are done, but its thread is free.
+        The first error ends the stream, and is raised once nothing is running any more.
         """
-        running: collections.deque[tuple[int, Future[Any]]] = collections.deque()
-        started, in_transit, done = time.monotonic(), 0, 0
+        _Stream(self, items, job).run()
 
-        def window() -> float:
-            rate = max(_SLOWEST_BYTES_PER_SECOND, done / (time.monotonic() - started + 1e-6))
-            return min(self.memory, rate * self.timeout / 4)
 
-        def finish_oldest() -> None:
-            nonlocal in_transit, done
-            nbytes, task = running[0]
-            for future in task.result() or ():
-                future.result()
-            running.popleft()
-            in_transit, done = in_transit - nbytes, done + nbytes
-            self.progress.advance(nbytes)
+class _Stream(Generic[T]):
+    """Each thread fetches its own next batch. To hand them out from one thread leaves the cores idle."""
 
+    def __init__(self, pump: Pump, items: Iterable[tuple[int, T]], job: Job[T]) -> None:
+        self._pump, self._job = pump, job
+        self._started, self._in_transit, self._done = time.monotonic(), 0, 0
+        self._batches = _batches(items, min(_BATCH_BYTES, self._window()))
+        self._turn, self._room = threading.Lock(), threading.Condition()
+        self._errors: list[BaseException] = []
+        # The size and the futures of a job, or None from a thread that has ended.
+        self._unfinished: queue.SimpleQueue[tuple[int, Iterable[Any]] | None] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        working = self._pump.threads
+        for _ in range(working):
+            threads.submit(self._work)
         try:
-            for nbytes, batch in _batches(items, min(_BATCH_BYTES, window())):
-                while running and in_transit + nbytes > window():
-                    finish_oldest()
-                if len(running) >= self.threads:
-                    running[-self.threads][1].result()
-                self.progress.advance()
-                running.append((nbytes, threads.submit(job, batch)))
-                in_transit += nbytes
-            while running:
-                finish_oldest()
-        finally:  # nothing may still be writing when the caller cleans up
-            for _, task in running:
-                for future in () if task.exception() else task.result() or ():
-                    with contextlib.suppress(Exception):
-                        future.result()
+            while working:
+                if unfinished := self._unfinished.get():
+                    self._finish(*unfinished)
+                else:
+                    working -= 1
+        except BaseException as interrupt:
+            self._fail(interrupt)
+            raise
+        if self._errors:
+            raise self._errors[0]
+
+    def _work(self) -> None:
+        try:
+            while self._run_next():
+                pass
+        except BaseException as error:
+            self._fail(error)
+        self._unfinished.put(None)
+
+    def _run_next(self) -> bool:
+        with self._turn:
+            if self._errors or not (found := next(self._batches, None)) or not self._admit(found[0]):
+                return False
+        nbytes, batch = found
+        if futures := self._job(batch):
+            self._unfinished.put((nbytes, futures))
+        else:
+            self._finish(nbytes, ())
+        return True
+
+    def _window(self) -> float:
+        rate = max(_SLOWEST_BYTES_PER_SECOND, self._done / (time.monotonic() - self._started + 1e-6))
+        return min(self._pump.memory, rate * self._pump.timeout / 4)
+
+    def _admit(self, nbytes: int) -> bool:
+        with self._room:
+            while self._in_transit and self._in_transit + nbytes > self._window() and not self._errors:
+                self._room.wait()
+            self._in_transit += nbytes
+            self._pump.progress.advance()
+            return not self._errors
+
+    def _finish(self, nbytes: int, futures: Iterable[Any]) -> None:
+        for future in futures:
+            self._attempt(future.result)
+        with self._room:
+            self._in_transit, self._done = self._in_transit - nbytes, self._done + nbytes
+            self._attempt(self._pump.progress.advance, nbytes)
+            self._room.notify()
+
+    def _attempt(self, function: Callable[..., object], *args: Any) -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        with self._room:
+            self._errors.append(error)
+            self._room.notify()
 
 
 def _batches(items: Iterable[tuple[int, T]], most: float) -> Iterator[tuple[int, list[T]]]:

@@ -1,5 +1,6 @@
 """Carrying out a restore plan: read, check, exchange, assemble."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -19,6 +20,8 @@ from .options import Options
 from .pump import Pump
 from .restore_plan import Need, Piece, Plan, Round, plan_restore, round_size
 from .tiling import Box, Index, cut, overlaps, whole
+
+_MANY_CHUNKS = 16
 
 
 def check_mode(options: Options, channel: Channel) -> None:
@@ -112,13 +115,18 @@ class ArrayReader:
         return overlaps(assembly.stored.shape, assembly.stored.chunk_shape, chunk, assembly.cell_shape)
 
     def _read_own(self) -> None:
+        one_at_a_time = threading.Lock()
+
         def read(keys: list[tuple[int, Index]]) -> None:
-            for (need, chunk), data in zip(keys, self._read(keys), strict=True):
-                boxes = self._boxes(need, chunk)
-                cells = self._plan.own[need][chunk]
-                self._assemblies[need].paste(
-                    [(cell, boxes[cell][1], cut(data, boxes[cell][0])) for cell in cells]
-                )
+            found = self._read(keys)
+            # Small chunks cost Python's time alone, and threads that pass the GIL to and fro only add to it.
+            with one_at_a_time if len(keys) > _MANY_CHUNKS else contextlib.nullcontext():
+                for (need, chunk), data in zip(keys, found, strict=True):
+                    boxes = self._boxes(need, chunk)
+                    cells = self._plan.own[need][chunk]
+                    self._assemblies[need].paste(
+                        [(cell, boxes[cell][1], cut(data, boxes[cell][0])) for cell in cells]
+                    )
 
         keys = ((need, chunk) for need, own in enumerate(self._plan.own) for chunk in own)
         self._pump.run(((self._chunk_bytes(key), key) for key in keys), read)

@@ -68,15 +68,15 @@ def stored_checksum(stored: bytes) -> int:
 
 def decode(stored: bytes, leaf: Leaf, compressed: bool) -> np.ndarray:
     """A whole chunk, edge padding included."""
-    body: Any = np.frombuffer(stored, np.uint8)[:-4]
+    body: Any = memoryview(stored)[:-4]  # google_crc32c releases the GIL for this, and not for an array
     if google_crc32c.value(body) != stored_checksum(stored):
         raise DamageError("its checksum does not match")
     nbytes = leaf.chunk_bytes
     try:
         if compressed and zstandard.frame_content_size(body) == nbytes:
-            body = np.frombuffer(zstandard.decompress(body), np.uint8)
+            body = zstandard.decompress(body)
     except zstandard.ZstdError as error:
         raise DamageError(str(error)) from error
     if len(body) != nbytes:
         raise DamageError(f"it has {len(body)} bytes instead of {nbytes}")
-    return body.view(leaf.numpy_dtype).reshape(leaf.chunk_shape)
+    return np.frombuffer(body, leaf.numpy_dtype).reshape(leaf.chunk_shape)

@@ -1,0 +1,84 @@
+"""The bounds on a stream of jobs, and how it ends."""
+
+import concurrent.futures
+import math
+import threading
+import time
+
+import pytest
+
+from MaxText.checkpointing.pump import Pump
+from MaxText.runtime import threads
+from MaxText.runtime.agreement import Progress
+
+MIB = 2**20
+
+
+class Storage:
+    """Takes a moment for each item, and notes the most that it ever had in hand."""
+
+    def __init__(self, broken=None):
+        self.lock, self.broken = threading.Lock(), broken
+        self.open, self.most, self.done = 0, 0, []
+
+    def begin(self):
+        with self.lock:
+            self.open += 1
+            self.most = max(self.most, self.open)
+
+    def end(self, item):
+        time.sleep(0.002)
+        with self.lock:
+            self.open -= 1
+            self.done.append(item)
+        if item == self.broken:
+            raise OSError(f"item {item}")
+
+    def blocking(self, batch):
+        self.begin()
+        self.end(*batch)
+
+    def with_futures(self, batch):
+        self.begin()
+        return [threads.submit(self.end, *batch)]
+
+
+def items(count, nbytes=2 * MIB):
+    return ((nbytes, number) for number in range(count))
+
+
+@pytest.mark.parametrize("job", ["blocking", "with_futures"])
+@pytest.mark.parametrize(("memory", "most"), [(MIB, 1), (7 * MIB, 3)])
+def test_every_item_is_done_once_within_the_memory(job, memory, most):
+    storage, progress = Storage(), Progress()
+    Pump(memory, 8, math.inf, progress).run(items(50), getattr(storage, job))
+    assert sorted(storage.done) == list(range(50))
+    assert storage.most <= most
+    assert progress.done_bytes == 100 * MIB
+
+
+def test_all_threads_work_at_once():
+    together = threading.Barrier(4, timeout=60)
+    Pump(8 * MIB, 4, math.inf, Progress()).run(items(12), lambda _: together.wait() and None)
+    assert not together.broken
+
+
+@pytest.mark.parametrize("job", ["blocking", "with_futures"])
+def test_an_error_stops_the_stream_and_is_raised_when_nothing_runs(job):
+    storage = Storage(broken=5)
+    with pytest.raises(OSError, match="item 5"):
+        Pump(8 * MIB, 4, math.inf, Progress()).run(items(10**9), getattr(storage, job))
+    assert storage.open == 0
+
+
+def test_an_error_in_the_items_or_a_cancelled_phase_ends_it_too():
+    def failing():
+        yield from items(9)
+        raise KeyError("no more")
+
+    storage, progress = Storage(), Progress()
+    with pytest.raises(KeyError):
+        Pump(4 * MIB, 4, math.inf, progress).run(failing(), storage.with_futures)
+    assert storage.open == 0
+    with pytest.raises(concurrent.futures.CancelledError):
+        Pump(4 * MIB, 4, math.inf, progress).run(items(10**9), lambda _: setattr(progress, "cancelled", True))
