@@ -37,17 +37,22 @@ class Assembly:
         if not self._missing:
             self._finish()
 
+    def _cell(self, cell: Index) -> np.ndarray:
+        with self._lock:
+            if cell not in self._cells:
+                self._spare = self._spare or _allocate(self._count, self.cell_shape, self.stored.numpy_dtype)
+                self._cells[cell] = self._spare.pop()
+            return self._cells[cell]
+
+    def place(self, cell: Index, box: Box) -> np.ndarray | None:
+        """The bytes of a box, if they lie together. To paste what was read into them copies nothing."""
+        view = cut(self._cell(cell), box)
+        return view.reshape(-1).view(np.uint8) if view.flags.c_contiguous else None
+
     def paste(self, pieces: list[tuple[Index, Box, np.ndarray]]) -> None:
         """Copies each piece into its box in its cell. Several threads may do so at once."""
-        with self._lock:
-            for cell, _, _ in pieces:
-                if cell not in self._cells:
-                    self._spare = self._spare or _allocate(
-                        self._count, self.cell_shape, self.stored.numpy_dtype
-                    )
-                    self._cells[cell] = self._spare.pop()
         for cell, box, piece in pieces:
-            self._cells[cell][box] = piece
+            self._cell(cell)[box] = piece
         with self._lock:
             self._missing -= sum(piece.nbytes for _, _, piece in pieces)
             complete = self._missing == 0

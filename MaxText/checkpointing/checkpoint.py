@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from ..runtime.errors import DamageError
 from ..runtime.storage import Location
 from . import data_position, orbax_format, stores, zarr
 from . import manifest as manifests
+from .fetching import Fetcher, Wanted
 from .manifest import Manifest
+from .ocdbt_index import OcdbtIndex, Span
 from .pump import for_each
 from .tiling import Index, Tiling, box_of, cut, indices
 from .tree import Leaf
@@ -30,8 +32,13 @@ class Checkpoint(abc.ABC):
     """By stored name."""
 
     @abc.abstractmethod
-    def read_chunks(self, chunks: Sequence[ChunkId]) -> list[np.ndarray]:
-        """Each chunk as an array, which at the far edges may be padded."""
+    def read_chunks(
+        self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
+    ) -> list[np.ndarray]:
+        """Each chunk as an array, which at the far edges may be padded.
+
+        `places` offers bytes to hold some of them, by position in `chunks`. The offer need not be taken.
+        """
 
     @abc.abstractmethod
     def data_states(self) -> list[Any] | None:
@@ -76,6 +83,13 @@ def read_manifest(step: Location) -> Manifest:
     return Manifest.decode(read_small_file(step, manifests.FILE), step)
 
 
+def _checked_file(step: Location, manifest: Manifest, path: str) -> bytes:
+    data = read_small_file(step, path)
+    if zarr.checksum(data) != manifest.files.get(path):
+        raise DamageError(f"{path}: its checksum does not match")
+    return data
+
+
 class OwnCheckpoint(Checkpoint):
     """A step that we wrote."""
 
@@ -86,12 +100,12 @@ class OwnCheckpoint(Checkpoint):
         self.manifest = read_manifest(location)
         self.step = self.manifest.step
         self.leaves = {leaf.name: leaf for leaf in self.manifest.leaves}
+        items, root = location / orbax_format.ITEMS, f"{orbax_format.ITEMS}/{stores.OCDBT_MANIFEST}"
+        self._index = OcdbtIndex(items, functools.partial(_checked_file, location, self.manifest, root))
+        self._fetcher = Fetcher(items)
 
     def file(self, path: str) -> bytes:
-        data = read_small_file(self.location, path)
-        if zarr.checksum(data) != self.manifest.files.get(path):
-            raise DamageError(f"{path}: its checksum does not match")
-        return data
+        return _checked_file(self.location, self.manifest, path)
 
     def check_files(self) -> None:
         for_each(self.manifest.files, self.file)
@@ -101,31 +115,48 @@ class OwnCheckpoint(Checkpoint):
             return None
         return data_position.decode(self.file(orbax_format.DATA_POSITION))
 
-    @functools.cached_property
-    def store(self) -> Any:
-        """The key-value store of the chunks."""
-        items = self.location / orbax_format.ITEMS
-        if not self.manifest.use_ocdbt:
-            return stores.open_files(items)
-        return stores.Ocdbt(items, self.file(f"{orbax_format.ITEMS}/{stores.OCDBT_MANIFEST}")).store
+    def has_chunk(self, leaf: Leaf, index: Index) -> bool:
+        """A step of the local tier has only some."""
+        key = zarr.chunk_key(leaf, index)
+        return key in self.manifest.chunk_files or bool(
+            self.manifest.use_ocdbt and self._index.find(key, leaf.path)
+        )
 
-    def read_chunks(self, chunks: Sequence[ChunkId]) -> list[np.ndarray]:
-        keys = [zarr.chunk_key(leaf, index) for leaf, index in chunks]
-        reads = stores.read_values(self.store, keys)
-        return [
-            self._decode(leaf, key, read) for (leaf, _), key, read in zip(chunks, keys, reads, strict=True)
-        ]
+    def header(self, leaf: Leaf) -> bytes:
+        """An array's zarr.json, which only stock Orbax needs."""
+        key = zarr.header_key(leaf)
+        (stored,) = self._fetch([(key, key, manifests.MAX_FILE_BYTES)], {})
+        return b"".join(stored)
 
-    def _decode(self, leaf: Leaf, key: str, started: Any) -> np.ndarray:
-        what = f"{leaf.path} (chunk {key})"
-        found = stores.finish_reading(what, started, lambda: self.store.read(key))
-        if found.state != "value":
-            raise DamageError(f"{what} is missing")
-        stored, manifest = found.value, self.manifest
-        try:
-            chunk = zarr.decode(stored, leaf, manifest.compressed)
-        except DamageError as error:
-            raise DamageError(f"{what}: {error}") from None
-        if not manifest.use_ocdbt and manifest.chunk_files.get(key) != zarr.stored_checksum(stored):
-            raise DamageError(f"{what} belongs to another save")
-        return chunk
+    def read_chunks(
+        self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
+    ) -> list[np.ndarray]:
+        manifest, values = self.manifest, []
+        for leaf, index in chunks:
+            key = zarr.chunk_key(leaf, index)
+            values.append((key, f"{leaf.path} (chunk {key})", zarr.most_bytes(leaf)))
+        found, decoded = self._fetch(values, {} if manifest.compressed else places), []
+        for (leaf, _), (key, what, _), stored in zip(chunks, values, found, strict=True):
+            try:
+                decoded.append(zarr.decode(stored, leaf, manifest.compressed))
+            except DamageError as error:
+                raise DamageError(f"{what}: {error}") from None
+            if not manifest.use_ocdbt and manifest.chunk_files.get(key) != stored.checksum:
+                raise DamageError(f"{what} belongs to another save")
+        return decoded
+
+    def _fetch(
+        self, values: list[tuple[str, str, int]], places: Mapping[int, np.ndarray]
+    ) -> list[zarr.Stored]:
+        """Takes each value's key, its name in messages, and the most bytes that it can have."""
+        found, wanted = {}, {}
+        for number, (key, what, most_bytes) in enumerate(values):
+            where = self._index.find(key, what) if self.manifest.use_ocdbt else Span(key)
+            if where is None:
+                raise DamageError(f"{what} is missing")
+            if isinstance(where, bytes):
+                found[number] = zarr.Stored.of(where)
+            else:
+                wanted[number] = Wanted(what, where, most_bytes, places.get(number))
+        found.update(zip(wanted, self._fetcher.fetch(list(wanted.values())), strict=True))
+        return [found[number] for number in range(len(values))]

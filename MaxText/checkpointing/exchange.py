@@ -1,6 +1,8 @@
 """Moves raw bytes between processes over their devices' interconnect."""
 
+import contextlib
 import functools
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from .exchange_plan import ExchangePlanner, Transfer
 from .restore_plan import Route
 
 ALIGNMENT = 64
+_HUGE_PAGE = 2 * 2**20
 _SPEC = PartitionSpec("process", "lane")
 _WORD = np.dtype(np.uint32)  # floats would have their NaNs and denormals tidied on the way
 
@@ -22,8 +25,16 @@ def has_collectives() -> bool:
 
 def aligned_empty(nbytes: int) -> np.ndarray:
     """Uninitialised bytes that a CPU device adopts without a copy. Never reuse them."""
-    spare = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -spare.__array_interface__["data"][0] % ALIGNMENT
+    spare: np.ndarray
+    if nbytes and nbytes % _HUGE_PAGE == 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Whole huge pages save the 512 faults of two ragged ends. malloc's header would make the slack real.
+        alignment, pages = _HUGE_PAGE, mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel may have none
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        spare = np.frombuffer(pages, np.uint8)
+    else:
+        alignment, spare = ALIGNMENT, np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -spare.__array_interface__["data"][0] % alignment
     return spare[start : start + nbytes]
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,17 +46,15 @@ class ForeignCheckpoint(Checkpoint):
     def _open_arrays(self, metadata: dict[str, Any], leaves: list[Leaf]) -> dict[str, Any]:
         use_ocdbt = metadata.get("use_ocdbt")
         if use_ocdbt or (use_ocdbt is None and (self.items / stores.OCDBT_MANIFEST).exists()):
-            self.store = stores.Ocdbt(self.items, read_small_file(self.items, stores.OCDBT_MANIFEST)).store
+            store = stores.Ocdbt(self.items, read_small_file(self.items, stores.OCDBT_MANIFEST)).store
         else:
-            self.store = stores.open_files(self.items)
+            store = stores.open_files(self.items)
         spec = {
             "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
             # If every chunk was stored, one that is absent is lost, not zero.
             "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
         }
-        opening = [
-            ts.open(spec, kvstore=self.store / f"{leaf.name}/", open=True, write=False) for leaf in leaves
-        ]
+        opening = [ts.open(spec, kvstore=store / f"{leaf.name}/", open=True, write=False) for leaf in leaves]
         return {
             leaf.name: stores.reading(leaf.path, array.result)
             for leaf, array in zip(leaves, opening, strict=True)
@@ -89,7 +87,9 @@ class ForeignCheckpoint(Checkpoint):
 
         return [complete(leaf) for leaf in leaves]
 
-    def read_chunks(self, chunks: Sequence[ChunkId]) -> list[np.ndarray]:
+    def read_chunks(
+        self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
+    ) -> list[np.ndarray]:
         parts = [
             self._arrays[leaf.name][box_of(leaf.shape, leaf.chunk_shape, index)] for leaf, index in chunks
         ]

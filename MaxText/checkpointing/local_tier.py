@@ -11,7 +11,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ from ..runtime.errors import CheckpointError, DamageError, UsageError, explain
 from ..runtime.log import logger
 from ..runtime.mesh import process_slices
 from ..runtime.storage import Location, locate
-from . import data_position, orbax_format, zarr
+from . import data_position, orbax_format
 from .checkpoint import Checkpoint, ChunkId, OwnCheckpoint
 from .lease import Lineage
 from .manifest import Manifest
@@ -165,7 +165,6 @@ class LocalTier:
         return functools.partial(_Gathered, self.folder, shared, holdings, held, newest_durable)
 
     def _intact_chunks(self, part: OwnCheckpoint, progress: Progress) -> list[tuple[str, Index]]:
-        stored = {key.decode() for key in part.store.list().result()}
         intact = []
 
         def check(chunks: list[ChunkId]) -> None:
@@ -176,14 +175,9 @@ class LocalTier:
                 except CheckpointError as error:
                     logger.warning("In %s, %s.", part.location, error)
 
-        names = {key.rpartition("/c")[0] for key in stored}
-        arrays = [leaf for leaf in part.leaves.values() if leaf.has_chunks and leaf.name in names]
+        arrays = [leaf for leaf in part.leaves.values() if leaf.has_chunks]
         chunks = ((leaf, index) for leaf in arrays for index in indices(leaf.chunk_grid))
-        mine = (
-            (leaf.chunk_bytes, (leaf, index))
-            for leaf, index in chunks
-            if zarr.chunk_key(leaf, index) in stored
-        )
+        mine = ((leaf.chunk_bytes, (leaf, index)) for leaf, index in chunks if part.has_chunk(leaf, index))
         pump = Pump(self._options.memory_cap // 4, 8, self._options.checkpoint_timeout_seconds, progress)
         pump.run(mine, check)
         return intact
@@ -238,8 +232,15 @@ class _Gathered(Checkpoint):
     def holders(self, leaf: Leaf) -> Tiling:
         return Tiling.of(leaf.chunk_grid, self._holders[leaf.name])
 
-    def read_chunks(self, chunks: Sequence[ChunkId]) -> list[np.ndarray]:
-        return [self._held[leaf.name, index].read_chunks([(leaf, index)])[0] for leaf, index in chunks]
+    def read_chunks(
+        self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
+    ) -> list[np.ndarray]:
+        return [
+            self._held[leaf.name, index].read_chunks([(leaf, index)], {0: places[n]} if n in places else {})[
+                0
+            ]
+            for n, (leaf, index) in enumerate(chunks)
+        ]
 
     def data_states(self) -> list[Any] | None:
         return data_position.decode(self._position.encode()) if self._position else None

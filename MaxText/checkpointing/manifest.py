@@ -77,7 +77,7 @@ class Manifest:
                 raise ValueError("its checksum does not match")
             del content["crc32c"]
             manifest = cls(**{**content, "leaves": [_leaf(**entry) for entry in content["leaves"]]})
-            if outside := [path for path in manifest.files if not _is_inside(path)]:
+            if outside := [path for path in manifest.files if not is_inside(path)]:
                 raise ValueError(f"it names {outside[0]!r}, which is outside the step")
             check_limits(manifest.leaves)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -89,7 +89,7 @@ def _leaf(keys: list[Any], kind: str, shape: list[int], chunk_shape: list[int], 
     return Leaf(tuple(keys), Kind(kind), tuple(shape), chunk_shape=tuple(chunk_shape), **rest)
 
 
-def _is_inside(path: str) -> bool:
+def is_inside(path: str) -> bool:
     return not re.search(r"[\\:]", path) and not {"", ".", ".."} & set(path.split("/"))
 
 

@@ -14,7 +14,7 @@ from ..runtime.agreement import Progress
 T = TypeVar("T")
 Job = Callable[[list[T]], Iterable[Any] | None]
 
-_BATCH_BYTES = 2 * 2**20
+_BATCH_BYTES = 4 * 2**20
 _BATCH_ITEMS = 512
 _SLOWEST_BYTES_PER_SECOND = 2**20
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -21,7 +21,7 @@ from .pump import Pump
 from .restore_plan import Need, Piece, Plan, Round, plan_restore, round_size
 from .tiling import Box, Index, cut, overlaps, whole
 
-_MANY_CHUNKS = 16
+_MANY_CHUNKS = 32
 
 
 def check_mode(options: Options, channel: Channel) -> None:
@@ -40,7 +40,7 @@ class ArrayReader:
     ) -> None:
         self._channel, self._source, self._assemblies = channel, source, assemblies
         self._progress = Progress()
-        # A read is held twice, by TensorStore and by us, and two streams of them may run.
+        # A read from a bucket is held twice, by TensorStore and by us, and two streams of them may run.
         thread_count = 64 if source.location.is_bucket else min(32, 2 * (os.cpu_count() or 1))
         memory = min(options.memory_cap // 8, thread_count * 16 * 2**20)
         self._pump = Pump(memory, thread_count, options.checkpoint_timeout_seconds, self._progress)
@@ -107,8 +107,17 @@ class ArrayReader:
     def _chunk_bytes(self, key: tuple[int, Index]) -> int:
         return self._assemblies[key[0]].stored.chunk_bytes
 
-    def _read(self, keys: list[tuple[int, Index]]) -> list[np.ndarray]:
-        return self._source.read_chunks([(self._assemblies[need].stored, chunk) for need, chunk in keys])
+    def _read(self, keys: list[tuple[int, Index]], places: Mapping[int, np.ndarray] = {}) -> list[np.ndarray]:
+        chunks = [(self._assemblies[need].stored, chunk) for need, chunk in keys]
+        return self._source.read_chunks(chunks, places)
+
+    def _places(self, keys: list[tuple[int, Index]]) -> Iterator[tuple[int, np.ndarray]]:
+        """For the chunks that go, whole and in one piece, into one cell."""
+        for number, (need, chunk) in enumerate(keys):
+            assembly, cell = self._assemblies[need], self._plan.own[need][chunk][0]
+            place = assembly.place(cell, self._boxes(need, chunk)[cell][1])
+            if place is not None and place.nbytes == assembly.stored.chunk_bytes:
+                yield number, place
 
     def _boxes(self, need: int, chunk: Index) -> dict[Index, tuple[Box, Box]]:
         assembly = self._assemblies[need]
@@ -118,9 +127,11 @@ class ArrayReader:
         one_at_a_time = threading.Lock()
 
         def read(keys: list[tuple[int, Index]]) -> None:
-            found = self._read(keys)
-            # Small chunks cost Python's time alone, and threads that pass the GIL to and fro only add to it.
-            with one_at_a_time if len(keys) > _MANY_CHUNKS else contextlib.nullcontext():
+            # Small chunks are best read together. They cost Python's time alone, and threads that pass the
+            # GIL to and fro only add to it.
+            small = len(keys) > _MANY_CHUNKS
+            found = self._read(keys, {} if small else dict(self._places(keys)))
+            with one_at_a_time if small else contextlib.nullcontext():
                 for (need, chunk), data in zip(keys, found, strict=True):
                     boxes = self._boxes(need, chunk)
                     cells = self._plan.own[need][chunk]

@@ -11,7 +11,7 @@ import errno
 import functools
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import tensorstore as ts
@@ -88,13 +88,6 @@ class NewFile:
 @functools.cache
 def _absent() -> bytes:
     return ts.KvStore.open("memory://").result().read("nothing").result().stamp.generation
-
-
-def read_values(store: Any, keys: Sequence[str]) -> list[Any]:
-    """Starts reads, as one batch so that neighbours in a file share a request."""
-    with ts.Batch() as batch:
-        # A committed step never changes, so nothing that is cached needs to be checked again.
-        return [store.read(key, staleness_bound=0.0, batch=batch) for key in keys]
 
 
 @contextlib.contextmanager

@@ -1,17 +1,13 @@
 """Reading all of a step in bounded memory, to find everything that is wrong with it."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import json
 import math
 import os
-import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import Any
-
-import tensorstore as ts
 
 from ..runtime.agreement import Progress
 from ..runtime.errors import DamageError
@@ -21,6 +17,7 @@ from . import orbax_format as orbax
 from .checkpoint import Checkpoint, ChunkId, OwnCheckpoint, read_small_file
 from .foreign import ForeignCheckpoint
 from .loading import open_folder
+from .ocdbt_index import OcdbtIndex
 from .pump import Pump, for_each
 from .tiling import Index, indices
 from .tree import Leaf
@@ -105,10 +102,10 @@ class Verification:
         items = stored.items if isinstance(stored, ForeignCheckpoint) else self.location / orbax.ITEMS
         prefix = "" if items == self.location else f"{items.name}/"
         is_ocdbt = stored.manifest.use_ocdbt if stored.manifest else (items / stores.OCDBT_MANIFEST).exists()
-        index = _OcdbtIndex(items) if is_ocdbt else None
+        index = OcdbtIndex(items, lambda: read_small_file(items, stores.OCDBT_MANIFEST))
         groups: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
         for value in sorted(bad, key=lambda value: value.key):
-            file = index.file_of(value.key.encode()) if index else value.key
+            file = index.file_to_blame(value.key) if is_ocdbt else value.key
             groups[file and prefix + file, value.leaf.path].append(value.problem)
         return [
             Damage(file or None, leaf, problems[0] + f" (and {len(problems) - 1} more)" * (len(problems) > 1))
@@ -152,43 +149,8 @@ def _check_header(stored: OwnCheckpoint, leaf: Leaf) -> _BadValue | None:
     key = zarr.header_key(leaf)
 
     def check() -> None:
-        found = stores.reading(key, lambda: stored.store.read(key, staleness_bound=0.0).result())
-        if found.value != zarr.header(leaf, stored.manifest.compressed):
-            raise DamageError(f"{key} is {'not what was written' if found.state == 'value' else 'missing'}")
+        if stored.header(leaf) != zarr.header(leaf, stored.manifest.compressed):
+            raise DamageError(f"{key} is not what was written")
 
     problem = _problem(check)
     return _BadValue(leaf, key, problem) if problem else None
-
-
-class _OcdbtIndex:
-    """Tells which file is to blame for a key: the one that holds its value, or a part of the index above."""
-
-    def __init__(self, items: Location) -> None:
-        base = stores.open_files(items)
-        self._node = functools.lru_cache(maxsize=8)(lambda reference: self._dump(base, reference))
-
-    @staticmethod
-    def _dump(base: Any, reference: str | None) -> Any:
-        with contextlib.suppress(DamageError):
-            return stores.reading("the index", lambda: ts.ocdbt.dump(base, reference).result())
-        return None
-
-    def file_of(self, key: bytes) -> str:
-        """Empty if the index is intact and lacks the key."""
-        root = self._node(None)
-        if not root or not root.get("versions"):
-            return stores.OCDBT_MANIFEST
-        reference = root["versions"][-1]["root"].get("location")
-        while reference and (node := self._node(reference)):
-            entry = next((entry for entry in reversed(node["entries"]) if entry["key"] <= key), None)
-            if entry is None or (node["height"] == 0 and entry["key"] != key):
-                return ""
-            if node["height"] == 0:
-                return _file_in(entry.get("indirect_value", reference))
-            reference, key = entry["location"], key.removeprefix(entry["subtree_common_prefix"])
-        return _file_in(reference) if reference else ""
-
-
-def _file_in(reference: str) -> str:
-    """A reference is KIND:FOLDER:FILE:OFFSET:LENGTH."""
-    return urllib.parse.unquote("".join(reference.split(":")[1:3]))

@@ -20,8 +20,11 @@ from .pump import Pump
 from .snapshot import Share, Snapshot
 from .steps import RunFolder
 from .tiling import Index
+from .tree import Leaf
 
 _SETTLE_SECONDS = 1.0
+
+_Maker = Callable[[], tuple[str, bytes]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,28 +124,33 @@ def write_chunks(
     progress.total_bytes = draft.snapshot.nbytes
     checksums: dict[str, int] = {}
 
-    def writes() -> Iterator[tuple[int, Callable[[], Any]]]:
+    def makers() -> Iterator[tuple[int, _Maker]]:
         for leaf in [leaf for leaf in draft.manifest.leaves if leaf.has_chunks][rank::ranks]:
-            yield 0, functools.partial(put, zarr.header_key(leaf), zarr.header(leaf, compressed))
+            yield 0, functools.partial(make_header, leaf)
         for share in draft.snapshot.drain():
             for index in share.chunks:
-                yield share.leaf.chunk_bytes, functools.partial(put_chunk, share, index)
+                yield share.leaf.chunk_bytes, functools.partial(make_chunk, share, index)
 
-    def put(key: str, value: bytes) -> Any:
-        return store.write(key, value) if ocdbt else stores.NewFile(store, key, value)
+    def make_header(leaf: Leaf) -> tuple[str, bytes]:
+        return zarr.header_key(leaf), zarr.header(leaf, compressed)
 
-    def put_chunk(share: Share, index: Index) -> Any:
+    def make_chunk(share: Share, index: Index) -> tuple[str, bytes]:
         key, value = zarr.chunk_key(share.leaf, index), zarr.encode(share.chunk(index), compressed)
         if not ocdbt:
-            checksums[key] = zarr.stored_checksum(value)
-        return put(key, value)
+            checksums[key] = zarr.Stored.of(value).checksum
+        return key, value
+
+    def write(batch: list[_Maker]) -> list[Any]:
+        # Values that are written in one go lie together, and can be read with one request.
+        values = [make() for make in batch]
+        return [store.write(*value) if ocdbt else stores.NewFile(store, *value) for value in values]
 
     with stores.writing(folder):
         ocdbt = None
         if draft.manifest.use_ocdbt:
             ocdbt = stores.Ocdbt(stores.process_folder(items, rank), file_bytes=memory // 16)
         store = ocdbt.store if ocdbt else stores.open_files(items)
-        pump.run(writes(), lambda batch: [write() for write in batch])
+        pump.run(makers(), write)
         index = base64.b64encode(ocdbt.manifest()).decode() if ocdbt else ""
     return Receipt(chunks=draft.snapshot.chunk_count, index=index, checksums=checksums)
 

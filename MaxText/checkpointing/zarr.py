@@ -2,7 +2,7 @@
 
 import functools
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -14,6 +14,23 @@ from .tree import Leaf, Shape
 
 _WIDER_TYPES = {"uint2": "uint8", "uint4": "uint8"}  # TensorStore lacks these; the bytes are the same
 _ZSTD_LEVEL = 3
+CHECKSUM_BYTES = 4
+
+
+class Stored(NamedTuple):
+    """A chunk's bytes as they were read, in two parts that need not lie together."""
+
+    body: memoryview
+    tail: memoryview
+
+    @classmethod
+    def of(cls, data: bytes | memoryview) -> "Stored":
+        view = memoryview(data)
+        return cls(view[:-CHECKSUM_BYTES], view[-CHECKSUM_BYTES:])
+
+    @property
+    def checksum(self) -> int:
+        return int.from_bytes(self.tail, "little")
 
 
 def checksum(data: bytes | np.ndarray) -> int:
@@ -59,17 +76,18 @@ def _header(shape: Shape, chunk_shape: Shape, dtype: str, compressed: bool) -> b
 
 def encode(chunk: np.ndarray, compressed: bool) -> bytes:
     body = zstandard.compress(_raw(chunk), _ZSTD_LEVEL) if compressed else _raw(chunk)
-    return b"".join((body, google_crc32c.value(body).to_bytes(4, "little")))
+    return b"".join((body, google_crc32c.value(body).to_bytes(CHECKSUM_BYTES, "little")))
 
 
-def stored_checksum(stored: bytes) -> int:
-    return int.from_bytes(stored[-4:], "little")
+def most_bytes(leaf: Leaf) -> int:
+    """No stored chunk is larger, even if zstd has grown it."""
+    return leaf.chunk_bytes + leaf.chunk_bytes // 128 + 1024
 
 
-def decode(stored: bytes, leaf: Leaf, compressed: bool) -> np.ndarray:
+def decode(stored: Stored, leaf: Leaf, compressed: bool) -> np.ndarray:
     """A whole chunk, edge padding included."""
-    body: Any = memoryview(stored)[:-4]  # google_crc32c releases the GIL for this, and not for an array
-    if google_crc32c.value(body) != stored_checksum(stored):
+    body: Any = stored.body
+    if len(stored.tail) < CHECKSUM_BYTES or google_crc32c.value(body) != stored.checksum:
         raise DamageError("its checksum does not match")
     nbytes = leaf.chunk_bytes
     try:

@@ -1,6 +1,6 @@
 """Files and folders on a disk or in a bucket, behind one small interface.
 
-Array bytes do not pass through here: TensorStore moves them, given `Location.kvstore_spec()`.
+Array bytes do not pass through here: see `Location.kvstore_spec()`, which TensorStore takes.
 Failures are `OSError`s on both kinds of storage.
 """
 

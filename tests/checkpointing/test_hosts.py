@@ -23,6 +23,7 @@ from tests.support.scenarios import Scenarios, barrier
 from tests.support.states import (
     Position,
     abstract,
+    array_bytes_read,
     assert_holds,
     assert_same,
     damage_value,
@@ -91,10 +92,10 @@ def every_mode_is_exact_on_any_mesh_and_reads_each_chunk_once(folder):
             checkpoint_restore_mode=mode, num_slices=slices, checkpoint_storage_concurrent_gb=2**-9
         )
         for mesh, axis in layouts[:: 3 if slices == 1 else 1]:
-            template, before = state_on(mesh, axis, make=abstract), tensorstore_count("file/bytes_read")
+            template, before = state_on(mesh, axis, make=abstract), array_bytes_read()
             with jax.set_mesh(mesh):
                 restored = checkpointing.load(folder, template, options)
-            read = gather(tensorstore_count("file/bytes_read") - before)
+            read = gather(array_bytes_read() - before)
             assert_restored(restored)
             assert restored["f32"].sharding == template["f32"].sharding
             if mode != "direct":

@@ -19,6 +19,7 @@ from MaxText.checkpointing.schedule import Schedule
 from tests.support.states import (
     Position,
     abstract,
+    array_bytes_read,
     assert_same,
     contents,
     manager,
@@ -27,7 +28,6 @@ from tests.support.states import (
     place,
     restore,
     save,
-    tensorstore_count,
 )
 
 STATE = {"w": jnp.arange(4.0)}
@@ -119,7 +119,7 @@ def test_a_template_that_does_not_fit_gets_one_diff_before_any_array_is_read(tmp
     del wanted["extra"]
     with CheckpointManager(tmp_path, config={"base_emb_dim": 64, "same": 1}) as saver:
         saver.save(400, stored, force=True)
-    before = tensorstore_count("file/bytes_read")
+    before = array_bytes_read()
     with (
         pytest.raises(MismatchError) as caught,
         CheckpointManager(
@@ -127,7 +127,7 @@ def test_a_template_that_does_not_fit_gets_one_diff_before_any_array_is_read(tmp
         ) as reader,
     ):
         reader.restore(wanted)
-    assert tensorstore_count("file/bytes_read") == before
+    assert array_bytes_read() == before
     assert str(caught.value).splitlines() == [
         f"Step 400 in {tmp_path} does not fit this model:",
         "  k         stored key<threefry2x32>[]   wanted uint32[2]",
@@ -151,12 +151,12 @@ def test_a_partial_load_reads_only_what_it_wants_by_any_of_its_paths(tmp_path):
     save(tmp_path / "checkpoints", state, step=7)
     stored = contents(tmp_path)
     for path in ("", "checkpoints", "checkpoints/7", "checkpoints/7/items/"):
-        before = tensorstore_count("file/bytes_read")
+        before = array_bytes_read()
         assert_same(
             checkpointing.load(f"{tmp_path}/{path}", {"params": state["params"]}, partial=True),
             {"params": state["params"]},
         )
-        assert 400_000 <= tensorstore_count("file/bytes_read") - before < 410_000
+        assert 400_000 <= array_bytes_read() - before < 410_000
     assert contents(tmp_path) == stored
     with pytest.raises(MismatchError, match=r"opt_state .* not wanted"):
         checkpointing.load(tmp_path, {"params": state["params"]})

@@ -43,23 +43,23 @@ class Storage:
         return [threads.submit(self.end, *batch)]
 
 
-def items(count, nbytes=2 * MIB):
+def items(count, nbytes=4 * MIB):
     return ((nbytes, number) for number in range(count))
 
 
 @pytest.mark.parametrize("job", ["blocking", "with_futures"])
-@pytest.mark.parametrize(("memory", "most"), [(MIB, 1), (7 * MIB, 3)])
+@pytest.mark.parametrize(("memory", "most"), [(MIB, 1), (13 * MIB, 3)])
 def test_every_item_is_done_once_within_the_memory(job, memory, most):
     storage, progress = Storage(), Progress()
     Pump(memory, 8, math.inf, progress).run(items(50), getattr(storage, job))
     assert sorted(storage.done) == list(range(50))
     assert storage.most <= most
-    assert progress.done_bytes == 100 * MIB
+    assert progress.done_bytes == 200 * MIB
 
 
 def test_all_threads_work_at_once():
     together = threading.Barrier(4, timeout=60)
-    Pump(8 * MIB, 4, math.inf, Progress()).run(items(12), lambda _: together.wait() and None)
+    Pump(16 * MIB, 4, math.inf, Progress()).run(items(12), lambda _: together.wait() and None)
     assert not together.broken
 
 
@@ -67,7 +67,7 @@ def test_all_threads_work_at_once():
 def test_an_error_stops_the_stream_and_is_raised_when_nothing_runs(job):
     storage = Storage(broken=5)
     with pytest.raises(OSError, match="item 5"):
-        Pump(8 * MIB, 4, math.inf, Progress()).run(items(10**9), getattr(storage, job))
+        Pump(16 * MIB, 4, math.inf, Progress()).run(items(10**9), getattr(storage, job))
     assert storage.open == 0
 
 
@@ -78,7 +78,7 @@ def test_an_error_in_the_items_or_a_cancelled_phase_ends_it_too():
 
     storage, progress = Storage(), Progress()
     with pytest.raises(KeyError):
-        Pump(4 * MIB, 4, math.inf, progress).run(failing(), storage.with_futures)
+        Pump(8 * MIB, 4, math.inf, progress).run(failing(), storage.with_futures)
     assert storage.open == 0
     with pytest.raises(concurrent.futures.CancelledError):
-        Pump(4 * MIB, 4, math.inf, progress).run(items(10**9), lambda _: setattr(progress, "cancelled", True))
+        Pump(8 * MIB, 4, math.inf, progress).run(items(10**9), lambda _: setattr(progress, "cancelled", True))

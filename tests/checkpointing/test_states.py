@@ -22,6 +22,7 @@ from MaxText.checkpointing.tree import DTYPES
 from tests.support.states import (
     Position,
     abstract,
+    array_bytes_read,
     assert_holds,
     assert_same,
     manager,
@@ -30,7 +31,6 @@ from tests.support.states import (
     place,
     restore,
     save,
-    tensorstore_count,
 )
 
 PARAMS = {"w": jnp.arange(6.0).reshape(2, 3), "b": jnp.ones(3)}
@@ -145,9 +145,9 @@ def test_describe_gives_a_template_and_reads_no_array(tmp_path):
         "none": None,
     }
     save(tmp_path, state)
-    before = tensorstore_count("file/bytes_read")
+    before = array_bytes_read()
     outline = checkpointing.describe(tmp_path)
-    assert tensorstore_count("file/bytes_read") == before
+    assert array_bytes_read() == before
     assert outline["a"][0] == jax.ShapeDtypeStruct((512, 512), jnp.float32)
     assert_same(checkpointing.load(tmp_path, outline), state)
 

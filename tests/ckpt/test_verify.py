@@ -3,10 +3,8 @@ import shutil
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import tensorstore as ts
 
 from MaxText.checkpointing import verification
-from MaxText.runtime.storage import locate
 from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, copy_of_maxtext_run, save
 from tests.support import states
 from tests.support.states import flip_bit
@@ -75,21 +73,6 @@ def test_a_truncated_data_file_is_named(tmp_path):
     name = spoil(step, STATE["b"])
     (step / name).write_bytes(b"short")
     assert (name, "b") in damage(step)
-
-
-def test_the_file_of_a_key_is_found_in_an_index_of_many_levels(tmp_path):
-    config = {"max_decoded_node_bytes": 300, "max_inline_value_bytes": 0}
-    store = ts.KvStore.open({"driver": "ocdbt", "base": f"file://{tmp_path}/", "config": config}).result()
-    values = {f"params.layer_{number // 8}/c/{number}": b"<value %d>" % number for number in range(64)}
-    for key, value in values.items():
-        store[key] = value
-    assert ts.ocdbt.dump(store.base).result()["versions"][-1]["root_height"] > 1
-
-    index = verification._OcdbtIndex(locate(tmp_path))
-    assert all(
-        value in (tmp_path / index.file_of(key.encode())).read_bytes() for key, value in values.items()
-    )
-    assert index.file_of(b"params.layer_3/c/absent") == ""
 
 
 @pytest.mark.parametrize("harm", [lambda file: flip_bit(file, 200), lambda file: file.unlink()])

@@ -96,7 +96,7 @@ def test_parameters_alone_are_read_and_cast(monkeypatch):
     monkeypatch.setattr(
         ForeignCheckpoint,
         "read_chunks",
-        lambda self, chunks: read.update(leaf.keys[0] for leaf, _ in chunks) or read_chunks(self, chunks),
+        lambda self, chunks, *_: read.update(leaf.keys[0] for leaf, _ in chunks) or read_chunks(self, chunks),
     )
     config, mesh = ours.fixture_config("weight_dtype=bfloat16", "scan_layers=false"), small.mesh(1, 4, 2)
     assert_holds(

@@ -9,6 +9,7 @@ import tensorstore as ts
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText import checkpointing
+from MaxText.checkpointing import fetching
 
 
 def mesh_of(shape, names=("x", "y", "z"), devices=None):
@@ -109,8 +110,28 @@ def damage_value(folder, array):
     flip_bit(file, file.read_bytes().index(needle) + 8)
 
 
+_read_directly = []
+
+
+def _counting(fill):
+    def counted(*args):
+        view = fill(*args)
+        _read_directly.append(len(view))
+        return view
+
+    return counted
+
+
+fetching._fill = _counting(fetching._fill)
+
+
+def array_bytes_read():
+    """All that this process has read from disks of chunks and their index."""
+    return sum(_read_directly) + tensorstore_count("file/bytes_read")
+
+
 def tensorstore_count(name):
-    """A counter of this process, such as "file/bytes_read"."""
+    """A counter of this process, such as "file/bytes_written"."""
     found = ts.experimental_collect_matching_metrics(f"/tensorstore/kvstore/{name}")
     return sum(
         value["value"] for metric in found for value in metric["values"] if metric["name"].endswith(name)
