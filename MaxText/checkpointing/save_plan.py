@@ -17,10 +17,11 @@ _MOST_CHUNKS = 2**18
 def chunk_limit(state_bytes: int, in_bucket: bool, memory_cap: int) -> int:
     """The largest chunk.
 
-    One that is copied and checked within the CPU's cache is fastest. A bucket's requests cost more than
-    that gains, and so does the index of a huge state.
+    Each chunk costs Python's time, and on a bucket a request. A larger one would leave the CPU's cache
+    before it is checked, and make a restore onto another mesh read more than it needs. A huge state gets
+    larger ones all the same, to keep its index small.
     """
-    least = 8 * _SMALL_BYTES if in_bucket else _SMALL_BYTES
+    least = (8 if in_bucket else 4) * _SMALL_BYTES
     return min(max(least, state_bytes // _MOST_CHUNKS), 64 * _SMALL_BYTES, max(1024, memory_cap // 16))
 
 
