@@ -7,7 +7,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# pip compiles what it installs. Without bytecode, every process of a job would compile JAX's source anew.
+# Where Python may not write bytecode itself, every process of a job would compile all source anew.
 INSTALL := $(BIN)/python -m pip install --quiet --compile
 
 .PHONY: train test lint soak setup
@@ -18,6 +18,7 @@ train: $(VENV)/.core
 	$(BIN)/python -m MaxText.train configs/quickstart.yml $(value ARGS)
 
 test: lint
+	$(BIN)/python -m compileall -q MaxText tests
 	$(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
 lint: $(VENV)/.dev
