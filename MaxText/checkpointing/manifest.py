@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import re
 from typing import Any
 
@@ -90,7 +91,8 @@ def _leaf(keys: list[Any], kind: str, shape: list[int], chunk_shape: list[int], 
 
 
 def is_inside(path: str) -> bool:
-    return not re.search(r"[\\:]", path) and not {"", ".", ".."} & set(path.split("/"))
+    """Whether a relative path stays below its folder. Only on Windows can ":" and "\\" lead out of it."""
+    return not (os.name == "nt" and re.search(r"[\\:]", path)) and not {"", ".", ".."} & set(path.split("/"))
 
 
 def check_limits(leaves: list[Leaf]) -> None:

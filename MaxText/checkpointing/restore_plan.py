@@ -95,8 +95,8 @@ def plan_restore(needs: Sequence[Need], process: int, read_once: bool, round_byt
     reader, fraction = _choose_readers(joined("readers")[first], receivers[first], chunk_bytes, groups.all)
 
     load = np.bincount(reader, chunk_bytes, minlength=1 + max(max(group, default=0) for group in groups.all))
-    for group, total in zip(groups.all, np.bincount(receivers, nbytes), strict=False):
-        load[list(group)] += total
+    for group, received in zip(groups.all, np.bincount(receivers, nbytes), strict=False):
+        load[list(group)] += received
     count = max(1, math.ceil(load.max() / round_bytes))
     # Rounds in which nothing would travel are dropped.
     used, round_of = _distinct(np.minimum(fraction * count, count - 1).astype(np.int64)[chunk_of])

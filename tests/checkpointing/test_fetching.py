@@ -80,6 +80,14 @@ def test_an_absurd_span_is_damage(folder, span, message):
         Fetcher(folder).fetch([Wanted("a chunk", span, 99)])
 
 
+@pytest.mark.parametrize("use_ocdbt", [True, False])
+def test_any_name_that_can_be_saved_is_found_again(folder, use_ocdbt):
+    names = ["dense:0", "back\\slash", "mlp/~/linear", "100%25 é", "a b[1]*"]
+    state = {name: noise((1024,), seed=seed) for seed, name in enumerate(names)}
+    save(folder, state, checkpoint_storage_use_ocdbt=use_ocdbt)
+    assert_same(checkpointing.load(folder, state), state)
+
+
 def test_incompressible_chunks_stay_within_the_bound_on_their_size(tmp_path):
     state = {str(size): noise((size,), np.uint8) for size in (1, 1000, 2**20)}
     save(tmp_path, state, checkpoint_compression=True)
