@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..runtime.distributed import compile_alike
 from .exchange_plan import ExchangePlanner, Transfer
 from .restore_plan import Route
 
@@ -42,6 +43,7 @@ class Exchange:
     """Carries out rounds. Every message is split over the process's devices, to use all their links."""
 
     def __init__(self, routes: Sequence[Route]) -> None:
+        compile_alike()
         # We run on another thread than the caller's, and CPU devices keep collectives in order within a
         # thread only. One of the caller's that was still running could be handed our bytes.
         if jax.default_backend() == "cpu":

@@ -45,6 +45,20 @@ def initialize_distributed(
         _require_platform(hardware, platform)
 
 
+def is_cpu_cluster() -> bool:
+    return jax.process_count() > 1 and jax.default_backend() == "cpu"
+
+
+def compile_alike() -> None:
+    """Keeps file names and line numbers out of the programs of a CPU cluster.
+
+    With jax 0.12, CPU collectives wait for ever unless the programs are equal even in these, and so they
+    would if the code lay in another folder on one host.
+    """
+    if is_cpu_cluster():
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 def expected_process_count() -> int:
     """How many processes the environment says that this job has; 1 if it does not say. Touches no device."""
     membership = _membership()

@@ -10,6 +10,7 @@ import jax
 from .. import checkpointing, data, model, pyconfig
 from ..runtime import preemption
 from ..runtime.agreement import Channel
+from ..runtime.distributed import compile_alike, is_cpu_cluster
 from ..runtime.errors import CheckpointError
 from ..runtime.failure import FailureWatch
 from ..runtime.log import log_to_console, logger
@@ -81,9 +82,9 @@ def _join(config: pyconfig.Config) -> None:
         config.hardware, config.jax_distributed_initialization_timeout, config.jax_heartbeat_timeout_seconds
     )
     log_to_console(quiet=jax.process_index() > 0)
-    # On CPU only process 0 ever finds its programs in the cache, and with jax 0.12 their collectives never
-    # meet those that the other processes compile.
-    if config.jax_cache_dir and (jax.process_count() == 1 or jax.default_backend() != "cpu"):
+    compile_alike()
+    # On CPU only process 0 would ever find its programs in the cache, and then wait for the others.
+    if config.jax_cache_dir and not is_cpu_cluster():
         jax.config.update("jax_compilation_cache_dir", str(locate(config.jax_cache_dir)))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
