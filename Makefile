@@ -8,7 +8,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # Where Python may not write bytecode itself, every process of a job would compile all source anew.
-INSTALL := $(BIN)/python -m pip install --quiet --compile
+# This does it on all cores, as pip does not. Like pip, it passes over a package's files that do not compile.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: train test lint soak setup
 
@@ -37,8 +39,10 @@ $(VENV)/.core: requirements.txt setup.py
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed, as in: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
+	$(COMPILE)
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.core
 	$(INSTALL) --editable '.[dev]'
+	$(COMPILE)
 	@touch $@
