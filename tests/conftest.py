@@ -6,6 +6,7 @@ import hypothesis
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, in each of hundreds of processes
 
 pytest_plugins = ["tests.support.bucket"]
 

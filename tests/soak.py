@@ -18,9 +18,9 @@ import subprocess
 import tempfile
 import time
 
-from tests.support.processes import Job
+from tests.support.processes import QUICK, Job
 from tests.support.states import files_in, flip_bit
-from tests.support.training import QUICK, Run
+from tests.support.training import Run
 
 PROCESSES = 3
 KEPT = 4

@@ -14,7 +14,7 @@ from MaxText.runtime.storage import locate
 from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal
 from tests.convert import llama, ours
 from tests.convert.llama import CONFIG, LLAMA3_ROPE
-from tests.support.processes import run_job
+from tests.support.processes import QUICK, run_job
 from tests.support.states import contents
 
 
@@ -80,7 +80,7 @@ def test_the_config_trains_as_it_is_with_the_models_own_tokenizer(tmp_path):
         "enable_tensorboard=false",
         "data_cache_dir=cache",
     ]
-    [result] = run_job(["-m", "MaxText.train", "it's: #1/config.yml", *flags], cwd=tmp_path)
+    [result] = run_job(["-m", "MaxText.train", "it's: #1/config.yml", *flags], env=QUICK, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     [run] = (tmp_path / "runs").iterdir()
     assert "documents finished" in ckpt("inspect", run).stdout

@@ -17,7 +17,7 @@ from tests.ckpt.tool import FIXTURES, ckpt, copy_of_maxtext_run
 from tests.convert import llama, ours
 from tests.model import small
 from tests.support import states
-from tests.support.processes import run_job
+from tests.support.processes import QUICK, run_job
 from tests.support.states import contents
 
 
@@ -171,7 +171,7 @@ def test_llama3_weights_of_unknown_pairing_are_refused(tmp_path):
 def train(tmp_path, *flags, processes=1):
     common = f"base_output_directory={tmp_path} jax_cache_dir= enable_tensorboard=false max_target_length=8"
     arguments = ["-m", "MaxText.train", "base.yml", *ours.FIXTURE_FLAGS.split(), *common.split(), *flags]
-    return run_job(arguments, processes=processes)[0]
+    return run_job(arguments, processes=processes, env=QUICK)[0]
 
 
 def test_two_processes_continue_maxtexts_run_unscanned_and_keep_its_steps(tmp_path):

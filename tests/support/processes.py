@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import os
 import pathlib
 import re
@@ -15,6 +16,11 @@ from MaxText.runtime.cluster import process_environment
 from tests.support.bucket import free_port
 
 REPOSITORY = pathlib.Path(__file__).resolve().parents[2]
+
+# Compiling takes most of a short run. These change the rounding, so runs that are compared must share them.
+QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # 0.12 aborts on the flag, which it has dropped
+    QUICK["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 # A test run that is itself inside a scheduler's job must not hand that job on to its children.
 _JOB_VARIABLES = re.compile(

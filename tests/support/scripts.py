@@ -12,7 +12,7 @@ import psutil
 
 from tests.support.bucket import free_port
 from tests.support.checkout import copy_checkout
-from tests.support.processes import REPOSITORY, Job
+from tests.support.processes import QUICK, REPOSITORY, Job
 
 AWKWARD = """run_name=it's a "run" $(touch hacked) `touch hacked` $HOME $$ {x} #1: é;&"""
 
@@ -46,6 +46,7 @@ class Cluster:
 
     def tiny_run(self, config):
         """One of the shipped configs, shrunk to run on CPUs until it is stopped."""
+        self.env |= QUICK
         settings = {
             "run_name": "run",
             "base_output_directory": self.folder,
@@ -54,6 +55,7 @@ class Cluster:
             "data_cache_dir": self.folder / "cache",
             "hardware": "cpu",
             "model_name": "tiny",
+            "base_num_decoder_layers": 1,
             "max_target_length": 16,
             "global_batch_size": 2,
             "steps": 1_000_000,

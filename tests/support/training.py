@@ -8,13 +8,10 @@ import zlib
 
 from MaxText import checkpointing
 from MaxText.runtime.storage import locate
-from tests.support.processes import Job
+from tests.support.processes import QUICK, Job
 
 # Shared by all runs, so that each program is compiled once.
 CACHE = pathlib.Path(tempfile.gettempdir()) / f"maxtext-tests-{os.environ.get('USER', 'cache')}"
-
-# Compiling takes most of a short run. This changes the rounding, so all runs that are compared must share it.
-QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 FLAGS = {
     "grain_train_files": "builtin:pydoc_train",
