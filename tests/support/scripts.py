@@ -39,6 +39,7 @@ class Cluster:
             "PYTHONPATH": "",
             "STAND_IN_CLUSTER": str(folder),
             "STAND_IN_PORT": str(free_port()),
+            **QUICK,
         }
 
     def use_trainer(self, source):
@@ -46,7 +47,6 @@ class Cluster:
 
     def tiny_run(self, config):
         """One of the shipped configs, shrunk to run on CPUs until it is stopped."""
-        self.env |= QUICK
         settings = {
             "run_name": "run",
             "base_output_directory": self.folder,

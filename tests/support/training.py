@@ -39,7 +39,8 @@ FLAGS = {
 class Run:
     """One run's folder, on a disk or in a bucket, and the flags that all its launches share."""
 
-    def __init__(self, folder, **flags):
+    def __init__(self, folder, env=QUICK, **flags):
+        self.env = env
         self.checkpoints, self.metrics_file = f"{folder}/checkpoints", f"{folder}/metrics.jsonl"
         self.flags = {**FLAGS, "checkpoint_dir": self.checkpoints, "metrics_file": self.metrics_file, **flags}
 
@@ -47,7 +48,8 @@ class Run:
         return ["base.yml", *(f"{key}={value}" for key, value in {**self.flags, **flags}.items())]
 
     def start(self, processes=1, devices=1, env=None, **flags):
-        return Job(["-m", "MaxText.train", *self.arguments(**flags)], processes, devices, QUICK | (env or {}))
+        command = ["-m", "MaxText.train", *self.arguments(**flags)]
+        return Job(command, processes, devices, self.env | (env or {}))
 
     def train(self, processes=1, devices=1, status=0, **flags):
         """Returns all that process 0 printed."""

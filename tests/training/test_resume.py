@@ -63,6 +63,14 @@ def test_six_steps_a_stop_and_six_more_are_twelve_steps(reference, tmp_path, in_
     assert [line["step"] for line in run.lines() if "eval/avg_loss" in line] == [2, 5, 8, 11] * in_background
 
 
+def test_a_resume_is_exact_with_all_of_the_compilers_optimizations_too(tmp_path):
+    whole = Run(tmp_path / "whole", env={})
+    whole.train(devices=2)
+    run = branch(whole, tmp_path / "resumed", 4, env={})
+    assert "Resumed from step 4" in run.train(devices=2)
+    assert (run.history(), run.bits()) == (whole.history(), whole.bits())
+
+
 @pytest.mark.parametrize("devices", [2, 1])
 def test_a_run_from_eight_devices_continues_on_fewer(reference, tmp_path, devices):
     run = branch(reference, tmp_path, 4)
