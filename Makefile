@@ -8,7 +8,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # Where Python may not write bytecode itself, every process of a job would compile all source anew.
-# This does it on all cores, as pip does not. Like pip, it passes over a package's files that do not compile.
+# compileall writes it on all cores, pip on one. A package's file that does not compile is no reason to stop.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
