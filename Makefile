@@ -1,8 +1,10 @@
 # make train [ARGS="steps=800"]   train a tiny model; run it again and it resumes
-# make test                       lint, and run the tests
+# make test                       lint, and run all the tests
 # make soak [ARGS=...]            kill and resume a job over and over
+# make lock                       move requirements.lock to the newest releases; then run make test
 #
-# Each target first installs what it needs into .venv. PYTHON chooses the interpreter for a new .venv.
+# Each target first installs what it needs into .venv, in the versions of requirements.lock. PYTHON chooses the
+# interpreter for a new .venv: 3.11, 3.12 or 3.13.
 
 PYTHON ?= python3
 VENV := .venv
@@ -10,9 +12,10 @@ BIN := $(VENV)/bin
 # Where Python may not write bytecode itself, every process of a job would compile all source anew.
 # compileall writes it on all cores, pip on one. A package's file that does not compile is no reason to stop.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# The lock holds setuptools too, and a separate build environment would take the newest.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --constraint requirements.lock
 
-.PHONY: train test lint soak setup
+.PHONY: train test lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
 unexport ARGS
@@ -33,11 +36,19 @@ lint: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(value ARGS)
 
+lock: $(BIN)/pip
+	$(INSTALL) uv
+	$(BIN)/uv pip compile setup.py --extra dev --universal --python-version 3.11 --upgrade --quiet \
+	  --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
+
 setup: $(VENV)/.core
 
-$(VENV)/.core: requirements.txt setup.py
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed, as in: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: requirements.txt requirements.lock setup.py | $(BIN)/pip
+	$(INSTALL) setuptools
 	$(INSTALL) --editable .
 	$(COMPILE)
 	@touch $@
