@@ -189,6 +189,12 @@ rope_original_max_position: 8192
 dtype: bfloat16
 # Parameters and Adam's moments: float32 or bfloat16.
 weight_dtype: float32
+# How attention is computed. All respect packing, and agree up to rounding.
+#   dot_product:     plainly, with length x length scores for every head.
+#   flash:           in blocks: splash attention on TPUs, cuDNN on GPUs, and a slow interpreter on CPUs.
+#   cudnn_flash_jax: cuDNN, which needs an A100 or newer and bfloat16. cudnn_flash_te means the same here.
+#   autoselected:    flash on TPUs, and on GPUs where cuDNN can, for rows of 128 or more; else dot_product.
+attention: autoselected
 # What the backward pass recomputes, from least memory to least work:
 # full, save_qkv_proj, save_dot_except_mlp, minimal (keeps every projection) or none.
 remat_policy: full

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from ..pyconfig import Config
 from . import rope
+from .attention import attend
 from .parameters import LAYER_AXIS, Params
 from .sharding import split_only
 
@@ -65,9 +66,8 @@ def _layers(
 ) -> jax.Array:
     def block(x: jax.Array, layer: Params) -> jax.Array:
         normed = _rms_norm(config, layer["pre_self_attention_layer_norm"], x)
-        x += split_only(
-            "batch", _attention(config, layer["self_attention"], normed, positions, segments), mesh
-        )
+        attended = _attention(config, layer["self_attention"], normed, positions, segments, mesh)
+        x += split_only("batch", attended, mesh)
         normed = _rms_norm(config, layer["post_self_attention_layer_norm"], x)
         return x + split_only("batch", _mlp(layer["mlp"], normed), mesh)
 
@@ -84,17 +84,16 @@ def _layers(
 
 
 def _attention(
-    config: Config, weights: Params, x: jax.Array, positions: jax.Array, segments: jax.Array
+    config: Config,
+    weights: Params,
+    x: jax.Array,
+    positions: jax.Array,
+    segments: jax.Array,
+    mesh: Mesh | None,
 ) -> jax.Array:
     query, key, value = (_project("bte,ehd->bthd", x, weights, name) for name in ("query", "key", "value"))
-    attended = jax.nn.dot_product_attention(
-        rope.rotate(config, query, positions),
-        rope.rotate(config, key, positions),
-        value,
-        mask=segments[:, None, :, None] == segments[:, None, None, :],
-        is_causal=True,
-        scale=1.0,  # 1/sqrt(head_dim) is part of the query weights
-    )
+    query, key = rope.rotate(config, query, positions), rope.rotate(config, key, positions)
+    attended = attend(config, query, key, value, segments, mesh)
     return _project("bthd,hde->bte", attended, weights, "out")
 
 

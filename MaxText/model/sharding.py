@@ -17,6 +17,7 @@ _RULES: dict[str, tuple[str, ...]] = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "head_dim": (),
+    "length": (),
     "layers": (),
 }
 

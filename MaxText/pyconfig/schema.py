@@ -121,6 +121,7 @@ class Config:
     rope_original_max_position: Count
     dtype: FloatType
     weight_dtype: FloatType
+    attention: Literal["autoselected", "dot_product", "flash", "cudnn_flash_jax", "cudnn_flash_te"]
     remat_policy: Literal["full", "save_qkv_proj", "save_dot_except_mlp", "minimal", "none"]
 
     # Training
