@@ -13,23 +13,23 @@ from ..runtime.errors import (
     SupersededError,
     UsageError,
 )
-from .checkpoint import Checkpoint
-from .loading import describe, load, open_checkpoint
-from .manager import CheckpointManager
-from .maxtext_api import (
+from .arrays.sharding_checks import validate_sharding
+from .arrays.tree import Deferred, Leaf
+from .compat.maxtext import (
     create_orbax_checkpoint_manager,
     load_params_from_path,
     load_state_if_possible,
     save_checkpoint,
     save_params_to_path,
 )
+from .compat.pmap import from_pmap, to_pmap
+from .format.native import Checkpoint
+from .manager.background import Event
+from .manager.manager import CheckpointManager
 from .options import Options
-from .pmap import from_pmap, to_pmap
-from .restoring import Adaptation, Restored, config_changes
-from .rewinding import rewind, undo_rewind
-from .saver import Event
-from .tree import Deferred, Leaf
-from .validation import validate_sharding
+from .restoring.loading import describe, load, open_checkpoint
+from .restoring.step_reader import Adaptation, Restored, config_changes
+from .tiers.rewinding import rewind, undo_rewind
 
 __all__ = [
     "Adaptation",

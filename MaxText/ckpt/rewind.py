@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpointing import rewinding, steps
+    from ..checkpointing.directory import listing as steps
+    from ..checkpointing.tiers import rewinding
     from .runs import find_run
 
     folder = find_run(args.run)

@@ -4,10 +4,14 @@ import contextlib
 import dataclasses
 import json
 
-from ..checkpointing import lease, manifest, orbax_format, retention, steps
-from ..checkpointing.checkpoint import read_manifest, read_small_file
-from ..checkpointing.pump import for_each
-from ..checkpointing.steps import State, StepFolder
+from ..checkpointing.directory import lease
+from ..checkpointing.directory import listing as steps
+from ..checkpointing.directory.listing import State, StepFolder
+from ..checkpointing.format import manifest
+from ..checkpointing.format import orbax_metadata as orbax_format
+from ..checkpointing.format.native import read_manifest, read_small_file
+from ..checkpointing.tiers import retention
+from ..runtime.bounded_io import for_each
 from ..runtime.errors import DamageError, UsageError
 from ..runtime.storage import Location, locate
 

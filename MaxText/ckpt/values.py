@@ -10,10 +10,10 @@ from typing import TypeVar
 import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf
-from ..checkpointing.loading import naming_damage
-from ..checkpointing.pump import Pump
-from ..checkpointing.tiling import Index, cut, indices, overlaps
+from ..checkpointing.arrays.tiling import Index, cut, indices, overlaps
+from ..checkpointing.restoring.loading import naming_damage
 from ..runtime.agreement import Progress
+from ..runtime.bounded_io import Pump
 from .output import Meter
 
 T = TypeVar("T")

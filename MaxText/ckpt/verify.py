@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _steps(path: str) -> list[Location]:
-    from ..checkpointing import loading, steps
+    from ..checkpointing.directory import listing as steps
+    from ..checkpointing.restoring import loading
 
     newest, named = loading.find(path), locate(path)
     if newest.parent not in (named, named / "checkpoints"):
@@ -42,8 +43,8 @@ def _steps(path: str) -> list[Location]:
 
 
 def _verify(step: Location) -> dict[str, Any]:
-    from ..checkpointing import steps
-    from ..checkpointing.verification import Verification
+    from ..checkpointing.directory import listing as steps
+    from ..checkpointing.restoring.verify import Verification
 
     verification = Verification(step)
     with Meter(f"Verifying {step}", verification.nbytes) as meter:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf, open_checkpoint
-from ..checkpointing.loading import naming_damage
-from ..checkpointing.tiling import Box, box_of, indices
+from ..checkpointing.arrays.tiling import Box, box_of, indices
+from ..checkpointing.restoring.loading import naming_damage
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config

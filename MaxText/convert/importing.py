@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from ..checkpointing import CheckpointManager, Deferred, Leaf, Options, tree
+from ..checkpointing import CheckpointManager, Deferred, Leaf, Options
+from ..checkpointing.arrays import tree
 from ..data.extras import require
 from ..model.parameters import LAYER_AXIS
 from ..runtime.errors import MismatchError, StorageError, UsageError

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from ..runtime import threads
-from ..runtime.agreement import Progress
+from . import threads
+from .agreement import Progress
 
 T = TypeVar("T")
 Job = Callable[[list[T]], Iterable[Any] | None]

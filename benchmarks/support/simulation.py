@@ -11,10 +11,12 @@ import jax
 import numpy as np
 
 from MaxText import model
-from MaxText.checkpointing import Leaf, Options, save_plan, tree
-from MaxText.checkpointing.exchange_plan import ExchangePlanner
-from MaxText.checkpointing.restore_plan import Need, plan_restore, round_size
-from MaxText.checkpointing.tiling import Index, Tiling, whole
+from MaxText.checkpointing import Leaf, Options
+from MaxText.checkpointing.arrays import tree
+from MaxText.checkpointing.arrays.tiling import Index, Tiling, whole
+from MaxText.checkpointing.restoring.exchange_plan import ExchangePlanner
+from MaxText.checkpointing.restoring.plan import Need, plan_restore, round_size
+from MaxText.checkpointing.saving import plan as save_plan
 from MaxText.ckpt.bench import Settings
 from MaxText.runtime.mesh import AXES
 

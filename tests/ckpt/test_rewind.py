@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from MaxText.checkpointing import steps
+from MaxText.checkpointing.directory import listing as steps
 from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal, save
 from tests.support import states
 from tests.support.states import contents

@@ -4,7 +4,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from MaxText.checkpointing import verification
+from MaxText.checkpointing.restoring import verify as verification
 from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, copy_of_maxtext_run, save
 from tests.support import states
 from tests.support.states import flip_bit

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from MaxText import checkpointing, model
-from MaxText.checkpointing.foreign import ForeignCheckpoint
+from MaxText.checkpointing.format.stock_orbax import ForeignCheckpoint
 from MaxText.runtime.log import logger
 from tests.ckpt.tool import FIXTURES, ckpt, copy_of_maxtext_run
 from tests.convert import llama, ours

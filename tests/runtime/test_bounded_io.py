@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from MaxText.checkpointing.pump import Pump
 from MaxText.runtime import threads
 from MaxText.runtime.agreement import Progress
+from MaxText.runtime.bounded_io import Pump
 
 MIB = 2**20
 

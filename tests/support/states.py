@@ -9,7 +9,7 @@ import tensorstore as ts
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText import checkpointing
-from MaxText.checkpointing import fetching
+from MaxText.checkpointing.format import range_reader as fetching
 
 
 def mesh_of(shape, names=("x", "y", "z"), devices=None):

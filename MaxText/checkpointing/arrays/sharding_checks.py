@@ -14,10 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..runtime.agreement import Channel, Progress, name_processes
-from ..runtime.errors import UsageError, listing
-from . import snapshot, tree, zarr
-from .options import Options
+from ...runtime.agreement import Channel, Progress, name_processes
+from ...runtime.errors import UsageError, listing
+from ..format import zarr
+from ..options import Options
+from ..saving import snapshot
+from . import tree
 from .tiling import Group, placement
 from .tree import Deferred, FlatTree, Shape
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..runtime.errors import UsageError, listing
+from ...runtime.errors import UsageError, listing
 
 Shape = tuple[int, ...]
 Keys = tuple[str | int, ...]

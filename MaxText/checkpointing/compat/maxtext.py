@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from .loading import PathLike, load
-from .manager import CheckpointManager
-from .options import Options
-from .restoring import Adaptation
+from ..manager.manager import CheckpointManager
+from ..options import Options
+from ..restoring.loading import PathLike, load
+from ..restoring.step_reader import Adaptation
 
 
 def create_orbax_checkpoint_manager(

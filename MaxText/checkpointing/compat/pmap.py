@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..runtime.errors import UsageError, listing
+from ...runtime.errors import UsageError, listing
 
 
 def from_pmap(state: Any) -> Any:

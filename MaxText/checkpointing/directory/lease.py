@@ -15,9 +15,9 @@ import time
 import uuid
 from collections.abc import Callable
 
-from ..runtime import threads
-from ..runtime.errors import SupersededError
-from ..runtime.storage import Location
+from ...runtime import threads
+from ...runtime.errors import SupersededError
+from ...runtime.storage import Location
 
 FOLDER = "_launches"
 REFRESH_SECONDS = 4.0

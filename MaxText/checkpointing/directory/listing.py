@@ -13,11 +13,12 @@ import time
 import uuid
 from collections.abc import Callable
 
-from ..runtime.agreement import Progress
-from ..runtime.storage import DiskLocation, Location
-from . import manifest, orbax_format
-from .orbax_format import MARKER
-from .pump import for_each
+from ...runtime.agreement import Progress
+from ...runtime.bounded_io import for_each
+from ...runtime.storage import DiskLocation, Location
+from ..format import manifest
+from ..format import orbax_metadata as orbax_format
+from ..format.orbax_metadata import MARKER
 
 SET_ASIDE = "set_aside"
 _NOTE = "_UNFINISHED"

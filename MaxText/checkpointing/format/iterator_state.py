@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from ..runtime.errors import MismatchError, UsageError
+from ...runtime.errors import MismatchError, UsageError
 
 _TAG = "__type__"
 

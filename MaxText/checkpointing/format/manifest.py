@@ -7,10 +7,11 @@ import os
 import re
 from typing import Any
 
-from ..runtime.errors import DamageError, UsageError
-from . import tree, zarr
-from .collector import collector_paused
-from .tree import Kind, Leaf
+from ...runtime.errors import DamageError, UsageError
+from ...runtime.gc_pause import collector_paused
+from ..arrays import tree
+from ..arrays.tree import Kind, Leaf
+from . import zarr
 
 FILE = "_MANIFEST.json"
 FORMAT_VERSION = 1

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.errors import DamageError
-from ..runtime.storage import Location
-from . import data_position, orbax_format, stores, zarr
+from ...runtime.bounded_io import for_each
+from ...runtime.errors import DamageError
+from ...runtime.storage import Location
+from ..arrays.tiling import Index, Tiling, box_of, cut, indices
+from ..arrays.tree import Leaf
+from . import iterator_state as data_position
 from . import manifest as manifests
-from .fetching import Fetcher, Wanted
+from . import ocdbt as stores
+from . import orbax_metadata as orbax_format
+from . import zarr
 from .manifest import Manifest
 from .ocdbt_index import OcdbtIndex, Span
-from .pump import for_each
-from .tiling import Index, Tiling, box_of, cut, indices
-from .tree import Leaf
+from .range_reader import Fetcher, Wanted
 
 ChunkId = tuple[Leaf, Index]
 

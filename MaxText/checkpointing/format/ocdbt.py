@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 import tensorstore as ts
 
-from ..runtime.errors import CheckpointError, DamageError, StorageError
-from ..runtime.storage import Location
+from ...runtime.errors import CheckpointError, DamageError, StorageError
+from ...runtime.storage import Location
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import tensorstore as ts
 
-from ..runtime import threads
-from ..runtime.errors import DamageError
-from ..runtime.storage import Location
-from . import stores
+from ...runtime import threads
+from ...runtime.errors import DamageError
+from ...runtime.storage import Location
+from . import ocdbt as stores
 
 
 class Span(NamedTuple):

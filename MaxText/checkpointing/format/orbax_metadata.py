@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from .collector import collector_paused
+from ...runtime.gc_pause import collector_paused
+from ..arrays.tree import Kind, Leaf
 from .manifest import FORMAT_VERSION, Manifest
-from .tree import Kind, Leaf
 
 ITEMS = "items"
 MARKER = "commit_success.txt"

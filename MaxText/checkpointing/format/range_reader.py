@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.errors import DamageError
-from ..runtime.storage import Location
-from . import stores
+from ...runtime.errors import DamageError
+from ...runtime.storage import Location
+from . import ocdbt as stores
 from .manifest import is_inside
 from .ocdbt_index import Span
 from .zarr import CHECKSUM_BYTES, Stored

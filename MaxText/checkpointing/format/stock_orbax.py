@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from ..runtime.errors import DamageError
-from ..runtime.storage import Location
-from . import orbax_format as orbax
-from . import stores
-from .checkpoint import Checkpoint, ChunkId, read_small_file
+from ...runtime.errors import DamageError
+from ...runtime.storage import Location
+from ..arrays.tiling import box_of
+from ..arrays.tree import Kind, Leaf, name_problems
+from . import ocdbt as stores
+from . import orbax_metadata as orbax
 from .manifest import check_limits
-from .tiling import box_of
-from .tree import Kind, Leaf, name_problems
+from .native import Checkpoint, ChunkId, read_small_file
 
 
 class ForeignCheckpoint(Checkpoint):

@@ -8,9 +8,9 @@ import google_crc32c
 import numpy as np
 import zstandard
 
-from ..runtime.errors import DamageError
-from .tiling import Index
-from .tree import Leaf, Shape
+from ...runtime.errors import DamageError
+from ..arrays.tiling import Index
+from ..arrays.tree import Leaf, Shape
 
 _WIDER_TYPES = {"uint2": "uint8", "uint4": "uint8"}  # TensorStore lacks these; the bytes are the same
 _ZSTD_LEVEL = 3

@@ -14,22 +14,24 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from ..runtime import threads
-from ..runtime.agreement import Channel
-from ..runtime.errors import StallError, StorageError, UsageError
-from ..runtime.log import format_bytes, logger
-from . import data_position, save_plan, tree
-from .collector import collector_paused
-from .data_position import DataIterator
-from .lease import Lineage
-from .local_tier import LocalStep, LocalTier
-from .manifest import Manifest
-from .options import Options
-from .restoring import Restored
-from .run import ClaimedRun
-from .snapshot import Snapshot
-from .validation import validate
-from .writing import Draft
+from ...runtime import threads
+from ...runtime.agreement import Channel
+from ...runtime.errors import StallError, StorageError, UsageError
+from ...runtime.gc_pause import collector_paused
+from ...runtime.log import format_bytes, logger
+from ..arrays import tree
+from ..arrays.sharding_checks import validate
+from ..directory.lease import Lineage
+from ..format import iterator_state as data_position
+from ..format.iterator_state import DataIterator
+from ..format.manifest import Manifest
+from ..options import Options
+from ..restoring.step_reader import Restored
+from ..saving import plan as save_plan
+from ..saving.snapshot import Snapshot
+from ..saving.step_writer import Draft
+from ..tiers.durable import ClaimedRun
+from ..tiers.local import LocalStep, LocalTier
 
 _LIBRARIES = ("maxtext-checkpointing", "jax", "jaxlib", "orbax-checkpoint", "tensorstore", "grain", "numpy")
 

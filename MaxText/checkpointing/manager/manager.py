@@ -8,20 +8,21 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from ..runtime import private
-from ..runtime.agreement import Channel
-from ..runtime.errors import CheckpointError, UsageError, explain
-from ..runtime.log import logger
-from ..runtime.storage import locate
-from . import steps, tree
-from .data_position import DataIterator
-from .loading import PathLike, summary
-from .options import Options
-from .reading import check_mode
-from .recovery import Recovery
-from .restoring import Adapter, Request, Restored, on_active_mesh
-from .run import ClaimedRun
-from .saver import Contents, Event, Saver, as_json
+from ...runtime import private
+from ...runtime.agreement import Channel
+from ...runtime.errors import CheckpointError, UsageError, explain
+from ...runtime.log import logger
+from ...runtime.storage import locate
+from ..arrays import tree
+from ..directory import listing as steps
+from ..format.iterator_state import DataIterator
+from ..options import Options
+from ..restoring.array_reader import check_mode
+from ..restoring.loading import PathLike, summary
+from ..restoring.step_reader import Adapter, Request, Restored, on_active_mesh
+from ..tiers.durable import ClaimedRun
+from .background import Contents, Event, Saver, as_json
+from .resume import Recovery
 from .schedule import Schedule
 
 

@@ -1,16 +1,16 @@
 """Finding the newest step that can be restored, in either tier."""
 
-from ..runtime.agreement import Channel
-from ..runtime.errors import DamageError, StorageError, UsageError, listing
-from ..runtime.log import logger
-from ..runtime.storage import Location
-from . import steps
-from .checkpoint import Checkpoint
-from .loading import open_folder
-from .local_tier import LocalStep
-from .options import Options
-from .restoring import Request, Restored, restore
-from .saver import Saver
+from ...runtime.agreement import Channel
+from ...runtime.errors import DamageError, StorageError, UsageError, listing
+from ...runtime.log import logger
+from ...runtime.storage import Location
+from ..directory import listing as steps
+from ..format.native import Checkpoint
+from ..options import Options
+from ..restoring.loading import open_folder
+from ..restoring.step_reader import Request, Restored, restore
+from ..tiers.local import LocalStep
+from .background import Saver
 
 
 class Recovery:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import jax
 
-from ..runtime import preemption
-from ..runtime.step_call import StepCall
-from .options import Options
+from ...runtime import preemption
+from ...runtime.step_call import StepCall
+from ..options import Options
 
 
 class Schedule:

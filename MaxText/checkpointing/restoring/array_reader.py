@@ -9,17 +9,17 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from ..runtime import threads
-from ..runtime.agreement import Channel, Progress
-from ..runtime.errors import DamageError, StorageError, UsageError
-from ..runtime.mesh import process_slices
+from ...runtime import threads
+from ...runtime.agreement import Channel, Progress
+from ...runtime.bounded_io import Pump
+from ...runtime.errors import DamageError, StorageError, UsageError
+from ...runtime.mesh import process_slices
+from ..arrays.tiling import Box, Index, cut, overlaps, whole
+from ..format.native import Checkpoint
+from ..options import Options
 from .assembly import Assembly
-from .checkpoint import Checkpoint
 from .exchange import Exchange, has_collectives
-from .options import Options
-from .pump import Pump
-from .restore_plan import Need, Piece, Plan, Round, plan_restore, round_size
-from .tiling import Box, Index, cut, overlaps, whole
+from .plan import Need, Piece, Plan, Round, plan_restore, round_size
 
 _MANY_CHUNKS = 32
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..runtime import private
-from ..runtime.errors import MismatchError, UsageError
+from ...runtime import private
+from ...runtime.errors import MismatchError, UsageError
+from ..arrays.tiling import Box, Group, Index, cut, placement, whole
+from ..arrays.tree import PYTHON_DTYPES, Kind, Leaf, Shape
+from ..saving.snapshot import is_global
 from .exchange import ALIGNMENT, aligned_empty
-from .snapshot import is_global
-from .tiling import Box, Group, Index, cut, placement, whole
-from .tree import PYTHON_DTYPES, Kind, Leaf, Shape
 
 
 class Assembly:

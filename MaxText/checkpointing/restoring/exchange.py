@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..runtime.distributed import compile_alike
+from ...runtime.distributed import compile_alike
 from .exchange_plan import ExchangePlanner, Transfer
-from .restore_plan import Route
+from .plan import Route
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 * 2**20

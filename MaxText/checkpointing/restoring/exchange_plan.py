@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .restore_plan import Route
+from .plan import Route
 
 
 @dataclasses.dataclass

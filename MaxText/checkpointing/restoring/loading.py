@@ -9,21 +9,23 @@ from typing import Any
 
 import jax
 
-from ..runtime import errors
-from ..runtime.agreement import Channel
-from ..runtime.errors import DamageError, UsageError
-from ..runtime.log import format_bytes, logger
-from ..runtime.storage import Location, locate
-from . import manifest, steps, tree
-from . import orbax_format as orbax
-from .checkpoint import Checkpoint, OwnCheckpoint
-from .data_position import DataIterator
-from .foreign import ForeignCheckpoint
-from .options import Options
-from .reading import check_mode
-from .restoring import Adapter, Request, Restored, on_active_mesh, restore
-from .snapshot import is_global
-from .tree import Kind, Leaf
+from ...runtime import errors
+from ...runtime.agreement import Channel
+from ...runtime.errors import DamageError, UsageError
+from ...runtime.log import format_bytes, logger
+from ...runtime.storage import Location, locate
+from ..arrays import tree
+from ..arrays.tree import Kind, Leaf
+from ..directory import listing as steps
+from ..format import manifest
+from ..format import orbax_metadata as orbax
+from ..format.iterator_state import DataIterator
+from ..format.native import Checkpoint, OwnCheckpoint
+from ..format.stock_orbax import ForeignCheckpoint
+from ..options import Options
+from ..saving.snapshot import is_global
+from .array_reader import check_mode
+from .step_reader import Adapter, Request, Restored, on_active_mesh, restore
 
 PathLike = str | os.PathLike[str] | Location
 

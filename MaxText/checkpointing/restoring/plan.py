@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .tiling import Group, Index, Tiling
-from .tree import Shape, grid_of
+from ..arrays.tiling import Group, Index, Tiling
+from ..arrays.tree import Shape, grid_of
 
 
 class Need(NamedTuple):

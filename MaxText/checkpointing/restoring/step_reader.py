@@ -7,20 +7,21 @@ from typing import Any
 
 import jax
 
-from ..runtime.agreement import Channel, Progress
-from ..runtime.errors import MismatchError, listing
-from ..runtime.log import logger
-from ..runtime.storage import Location
-from . import data_position, tree
+from ...runtime.agreement import Channel, Progress
+from ...runtime.errors import MismatchError, listing
+from ...runtime.gc_pause import collector_paused
+from ...runtime.log import logger
+from ...runtime.storage import Location
+from ..arrays import tree
+from ..arrays.sharding_checks import validate
+from ..arrays.tree import FlatTree, Kind, Leaf
+from ..format import iterator_state as data_position
+from ..format.iterator_state import DataIterator
+from ..format.manifest import Manifest
+from ..format.native import Checkpoint
+from ..options import Options
+from .array_reader import ArrayReader
 from .assembly import Assembly, plain_value
-from .checkpoint import Checkpoint
-from .collector import collector_paused
-from .data_position import DataIterator
-from .manifest import Manifest
-from .options import Options
-from .reading import ArrayReader
-from .tree import FlatTree, Kind, Leaf
-from .validation import validate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,18 +9,19 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..runtime.agreement import Progress
-from ..runtime.errors import DamageError
-from ..runtime.storage import Location
-from . import manifest, stores, zarr
-from . import orbax_format as orbax
-from .checkpoint import Checkpoint, ChunkId, OwnCheckpoint, read_small_file
-from .foreign import ForeignCheckpoint
+from ...runtime.agreement import Progress
+from ...runtime.bounded_io import Pump, for_each
+from ...runtime.errors import DamageError
+from ...runtime.storage import Location
+from ..arrays.tiling import Index, indices
+from ..arrays.tree import Leaf
+from ..format import manifest, zarr
+from ..format import ocdbt as stores
+from ..format import orbax_metadata as orbax
+from ..format.native import Checkpoint, ChunkId, OwnCheckpoint, read_small_file
+from ..format.ocdbt_index import OcdbtIndex
+from ..format.stock_orbax import ForeignCheckpoint
 from .loading import open_folder
-from .ocdbt_index import OcdbtIndex
-from .pump import Pump, for_each
-from .tiling import Index, indices
-from .tree import Leaf
 
 _MEMORY = 128 * 2**20
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .tiling import Group, Index, Tiling
-from .tree import Leaf, Shape, grid_of
+from ..arrays.tiling import Group, Index, Tiling
+from ..arrays.tree import Leaf, Shape, grid_of
 
 _SMALL_BYTES = 2**20
 _MOST_CHUNKS = 2**18

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..runtime.errors import UsageError, listing
-from . import save_plan
-from .tiling import Group, Index, Tiling, cut, overlaps, placement, whole
-from .tree import Deferred, FlatTree, Leaf, Shape
+from ...runtime.errors import UsageError, listing
+from ..arrays.tiling import Group, Index, Tiling, cut, overlaps, placement, whole
+from ..arrays.tree import Deferred, FlatTree, Leaf, Shape
+from . import plan as save_plan
 
 _DEVICE_HEADROOM = 0.9
 

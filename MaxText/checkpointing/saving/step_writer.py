@@ -9,18 +9,21 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypedDict
 
-from ..runtime.agreement import Channel, Progress
-from ..runtime.errors import CheckpointError, SupersededError, UsageError
-from ..runtime.storage import Location
-from . import data_position, orbax_format, stores, zarr
-from . import manifest as manifests
-from .manifest import Manifest
-from .options import Options
-from .pump import Pump
+from ...runtime.agreement import Channel, Progress
+from ...runtime.bounded_io import Pump
+from ...runtime.errors import CheckpointError, SupersededError, UsageError
+from ...runtime.storage import Location
+from ..arrays.tiling import Index
+from ..arrays.tree import Leaf
+from ..directory.listing import RunFolder
+from ..format import iterator_state as data_position
+from ..format import manifest as manifests
+from ..format import ocdbt as stores
+from ..format import orbax_metadata as orbax_format
+from ..format import zarr
+from ..format.manifest import Manifest
+from ..options import Options
 from .snapshot import Share, Snapshot
-from .steps import RunFolder
-from .tiling import Index
-from .tree import Leaf
 
 _SETTLE_SECONDS = 1.0
 

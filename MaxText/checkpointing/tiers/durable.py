@@ -5,17 +5,20 @@ import errno
 from collections.abc import Callable
 from typing import Any
 
-from ..runtime.agreement import Channel, Progress
-from ..runtime.errors import CheckpointError, DamageError, StallError, StorageError
-from ..runtime.log import logger
-from ..runtime.storage import Location
-from . import lease, probe, retention, steps
-from .checkpoint import read_manifest
-from .lease import Lease, Lineage
-from .options import Options
-from .pump import for_each
-from .steps import RunFolder, State, StepFolder
-from .writing import Draft, write_step
+from ...runtime.agreement import Channel, Progress
+from ...runtime.bounded_io import for_each
+from ...runtime.errors import CheckpointError, DamageError, StallError, StorageError
+from ...runtime.log import logger
+from ...runtime.storage import Location
+from ..directory import lease
+from ..directory import listing as steps
+from ..directory.lease import Lease, Lineage
+from ..directory.listing import RunFolder, State, StepFolder
+from ..format.native import read_manifest
+from ..options import Options
+from ..saving.step_writer import Draft, write_step
+from . import preflight as probe
+from . import retention
 
 
 class ClaimedRun:

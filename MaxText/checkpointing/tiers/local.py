@@ -17,21 +17,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..runtime.agreement import Channel, Progress, name_processes
-from ..runtime.errors import CheckpointError, DamageError, UsageError, explain
-from ..runtime.log import logger
-from ..runtime.mesh import process_slices
-from ..runtime.storage import Location, locate
-from . import data_position, orbax_format
-from .checkpoint import Checkpoint, ChunkId, OwnCheckpoint
-from .lease import Lineage
-from .manifest import Manifest
-from .options import Options
-from .pump import Pump
-from .snapshot import is_global
-from .tiling import Group, Index, Tiling, indices, placement
-from .tree import FlatTree, Leaf
-from .writing import Draft, write_chunks, write_files
+from ...runtime.agreement import Channel, Progress, name_processes
+from ...runtime.bounded_io import Pump
+from ...runtime.errors import CheckpointError, DamageError, UsageError, explain
+from ...runtime.log import logger
+from ...runtime.mesh import process_slices
+from ...runtime.storage import Location, locate
+from ..arrays.tiling import Group, Index, Tiling, indices, placement
+from ..arrays.tree import FlatTree, Leaf
+from ..directory.lease import Lineage
+from ..format import iterator_state as data_position
+from ..format import orbax_metadata as orbax_format
+from ..format.manifest import Manifest
+from ..format.native import Checkpoint, ChunkId, OwnCheckpoint
+from ..options import Options
+from ..saving.snapshot import is_global
+from ..saving.step_writer import Draft, write_chunks, write_files
 
 _PART = re.compile(r"([0-9]+)\.([0-9a-f]{16})\.part([0-9]+)")
 

@@ -8,17 +8,18 @@ import time
 
 import numpy as np
 
-from ..runtime.agreement import Channel, Progress, name_processes
-from ..runtime.errors import CheckpointError, DamageError, StorageError, UsageError
-from ..runtime.log import format_bytes, logger
-from ..runtime.storage import DiskLocation, Location, is_lasting
-from . import retention, tree
-from .checkpoint import OwnCheckpoint
-from .manifest import Manifest
-from .options import Options
-from .snapshot import Snapshot
-from .steps import RunFolder
-from .writing import Draft, write_step
+from ...runtime.agreement import Channel, Progress, name_processes
+from ...runtime.errors import CheckpointError, DamageError, StorageError, UsageError
+from ...runtime.log import format_bytes, logger
+from ...runtime.storage import DiskLocation, Location, is_lasting
+from ..arrays import tree
+from ..directory.listing import RunFolder
+from ..format.manifest import Manifest
+from ..format.native import OwnCheckpoint
+from ..options import Options
+from ..saving.snapshot import Snapshot
+from ..saving.step_writer import Draft, write_step
+from . import retention
 
 _VISIBILITY_SECONDS = 5.0
 _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EACCES)

@@ -8,7 +8,7 @@ from typing import Any
 
 from orbax.checkpoint.checkpoint_managers import preservation_policy as policies
 
-from .options import Options
+from ..options import Options
 
 
 @dataclasses.dataclass

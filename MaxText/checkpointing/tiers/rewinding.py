@@ -5,14 +5,18 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from ..runtime.agreement import Progress
-from ..runtime.errors import DamageError, UsageError
-from ..runtime.log import logger
-from ..runtime.storage import Location, locate
-from . import lease, orbax_format, probe, steps, zarr
-from .loading import PathLike
-from .pump import for_each
-from .steps import RunFolder, State, StepFolder
+from ...runtime.agreement import Progress
+from ...runtime.bounded_io import for_each
+from ...runtime.errors import DamageError, UsageError
+from ...runtime.log import logger
+from ...runtime.storage import Location, locate
+from ..directory import lease
+from ..directory import listing as steps
+from ..directory.listing import RunFolder, State, StepFolder
+from ..format import orbax_metadata as orbax_format
+from ..format import zarr
+from ..restoring.loading import PathLike
+from . import preflight as probe
 
 _HISTORY = "rewinds.json"
 

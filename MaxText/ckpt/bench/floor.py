@@ -21,7 +21,7 @@ import google_crc32c
 import jax
 import numpy as np
 
-from ...checkpointing.exchange import aligned_empty
+from ...checkpointing.restoring.exchange import aligned_empty
 from ...runtime import threads
 from ...runtime.errors import DamageError
 from ...runtime.storage import Location

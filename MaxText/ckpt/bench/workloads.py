@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ... import model
-from ...checkpointing.tiling import Box
+from ...checkpointing.arrays.tiling import Box
 from ...model.sharding import array_sharding
 from ...runtime.errors import CheckpointError
 from .settings import SYNTHETIC_ARRAYS, Settings

@@ -19,7 +19,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Self
 
-from .errors import UsageError
+from ..errors import UsageError
 
 PARTIAL_SUFFIX = ".maxtext-partial"
 

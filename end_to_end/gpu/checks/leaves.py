@@ -6,7 +6,7 @@ import numpy as np
 from jax.experimental.layout import Format, Layout
 
 from MaxText import checkpointing
-from MaxText.checkpointing.tree import DTYPES
+from MaxText.checkpointing.arrays.tree import DTYPES
 
 from .workers import Setting, require, serve
 

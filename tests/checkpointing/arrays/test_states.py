@@ -17,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from MaxText import checkpointing
-from MaxText.checkpointing import snapshot
-from MaxText.checkpointing.tree import DTYPES
+from MaxText.checkpointing.arrays.tree import DTYPES
+from MaxText.checkpointing.saving import snapshot
 from tests.support.states import (
     Position,
     abstract,

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 from MaxText import checkpointing
-from MaxText.checkpointing import UsageError, steps, stores
+from MaxText.checkpointing import UsageError
+from MaxText.checkpointing.directory import listing as steps
+from MaxText.checkpointing.format import ocdbt as stores
 from MaxText.runtime.agreement import Progress
 from MaxText.runtime.storage import locate
 from tests.support.states import Position, assert_same, contents, files_in, manager, noise, restore, save

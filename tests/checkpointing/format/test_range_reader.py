@@ -7,9 +7,11 @@ import pytest
 import tensorstore as ts
 
 from MaxText import checkpointing
-from MaxText.checkpointing import DamageError, stores, zarr
-from MaxText.checkpointing.fetching import Fetcher, Wanted
-from MaxText.checkpointing.ocdbt_index import OcdbtIndex, Span
+from MaxText.checkpointing import DamageError
+from MaxText.checkpointing.format import ocdbt as stores
+from MaxText.checkpointing.format import zarr
+from MaxText.checkpointing.format.ocdbt_index import OcdbtIndex, Span
+from MaxText.checkpointing.format.range_reader import Fetcher, Wanted
 from MaxText.runtime.storage import locate
 from tests.support.states import assert_same, flip_bit, noise, save, tensorstore_count
 

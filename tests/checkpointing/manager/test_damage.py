@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from MaxText import checkpointing
-from MaxText.checkpointing import DamageError, stores
-from MaxText.checkpointing.checkpoint import read_manifest
+from MaxText.checkpointing import DamageError
+from MaxText.checkpointing.format import ocdbt as stores
+from MaxText.checkpointing.format.native import read_manifest
 from MaxText.runtime.storage import locate
 from tests.support.states import (
     Position,

@@ -15,8 +15,9 @@ from flax.training.train_state import TrainState
 from jax.experimental import mesh_utils
 
 from MaxText import checkpointing
-from MaxText.checkpointing import Options, UsageError, exchange
-from MaxText.checkpointing.checkpoint import OwnCheckpoint
+from MaxText.checkpointing import Options, UsageError
+from MaxText.checkpointing.format.native import OwnCheckpoint
+from MaxText.checkpointing.restoring import exchange
 from MaxText.runtime import private
 from MaxText.runtime.agreement import Channel
 from tests.support.scenarios import Scenarios, barrier

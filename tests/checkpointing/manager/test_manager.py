@@ -15,7 +15,7 @@ import pytest
 
 from MaxText import checkpointing, pyconfig
 from MaxText.checkpointing import CheckpointManager, MismatchError, Options, UsageError
-from MaxText.checkpointing.schedule import Schedule
+from MaxText.checkpointing.manager.schedule import Schedule
 from tests.support.states import (
     Position,
     abstract,
@@ -269,7 +269,7 @@ def test_a_reader_claims_nothing_and_sees_new_steps(tmp_path):
 
 def test_only_what_we_wrote_is_ever_deleted(tmp_path):
     shutil.copytree(
-        pathlib.Path(__file__).parents[1] / "fixtures/maxtext/scanned/checkpoints/10", tmp_path / "10"
+        pathlib.Path(__file__).parents[2] / "fixtures/maxtext/scanned/checkpoints/10", tmp_path / "10"
     )
     for name in ("2024/notes.txt", "11.orbax-checkpoint-tmp/data", "README"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -359,7 +359,7 @@ def test_a_callback_that_fails_does_not_disturb_the_save(tmp_path, caplog):
 
 
 def test_the_first_format_still_opens():
-    run = pathlib.Path(__file__).parents[1] / "fixtures/format_1"
+    run = pathlib.Path(__file__).parents[2] / "fixtures/format_1"
     expected = {
         "w": noise((16, 24)),
         "half": noise((3,), jnp.bfloat16),

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from MaxText.checkpointing import save_plan
-from MaxText.checkpointing.exchange_plan import ExchangePlanner
-from MaxText.checkpointing.restore_plan import Need, plan_restore
-from MaxText.checkpointing.tiling import Tiling, cut, indices, overlaps, whole
-from MaxText.checkpointing.tree import Kind, Leaf, grid_of
+from MaxText.checkpointing.arrays.tiling import Tiling, cut, indices, overlaps, whole
+from MaxText.checkpointing.arrays.tree import Kind, Leaf, grid_of
+from MaxText.checkpointing.restoring.exchange_plan import ExchangePlanner
+from MaxText.checkpointing.restoring.plan import Need, plan_restore
+from MaxText.checkpointing.saving import plan as save_plan
 
 PROCESSES = 6
 groups = st.sets(st.integers(0, PROCESSES - 1), min_size=1)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from MaxText import checkpointing
-from MaxText.checkpointing.run import ClaimedRun
+from MaxText.checkpointing.tiers.durable import ClaimedRun
 from tests.support.scenarios import Scenarios, barrier
 from tests.support.states import (
     Position,

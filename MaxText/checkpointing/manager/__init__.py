@@ -1,0 +1,4 @@
+"""`CheckpointManager`: when to save, saving in the background, and which step to resume from.
+
+It may import `tiers` and all below it.
+"""
