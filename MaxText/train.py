@@ -32,7 +32,7 @@ def train(job: Job) -> int:
     config, manager, batches = job.config, job.manager, job.batches
     state, restored = initial_state(job)
     start = int(state["step"])
-    job.metrics.begin(start, restored.metadata if restored else None)
+    job.metrics.begin(start, restored, manager.run_id)
     if start >= config.steps:
         logger.info(
             "Nothing to do: %d steps are done, and steps=%d. Raise it to train on.", start, config.steps

@@ -40,8 +40,11 @@ enable_autocheckpoint: true
 max_num_checkpoints_to_keep: None
 # The steps that are multiples of this.
 checkpoint_keep_period: None
-# This many steps with the lowest loss.
+# This many of the best steps, by the next two flags.
 checkpoint_keep_best: None
+# The metric that ranks steps: loss, or a key of metrics_file, such as eval/avg_loss. min or max is best.
+checkpoint_best_metric: loss
+checkpoint_best_mode: min
 
 # ---- Restoring and validating ----------------------------------------------------------------------------
 
@@ -63,6 +66,9 @@ sharding_tolerance: 0.02
 
 # GiB of array data that one process may have in flight. Fractions are allowed.
 checkpoint_storage_concurrent_gb: 4.0
+# GiB that one process may copy off its devices at once. With a device snapshot, the host holds about that much
+# of it at a time. None: no limit.
+checkpoint_storage_device_host_concurrent_gb: 8.0
 # Pack chunks into a few large files (TensorStore's OCDBT). Off: one file for each chunk.
 checkpoint_storage_use_ocdbt: true
 # Compress chunks with zstd. Weights shrink little, so this pays only on slow or costly storage.

@@ -13,6 +13,7 @@ from ..runtime.errors import (
     SupersededError,
     UsageError,
 )
+from ..runtime.failure import FailureWatch
 from .arrays.sharding_checks import validate_sharding
 from .arrays.tree import Deferred, Leaf
 from .compat.maxtext import (
@@ -23,12 +24,14 @@ from .compat.maxtext import (
     save_params_to_path,
 )
 from .compat.pmap import from_pmap, to_pmap
-from .format.native import Checkpoint
-from .manager.background import Event
+from .format.checkpoint import Checkpoint, Files
+from .manager.lane import Event
 from .manager.manager import CheckpointManager
 from .options import Options
 from .restoring.loading import describe, load, open_checkpoint
+from .restoring.matching import Surgery
 from .restoring.step_reader import Adaptation, Restored, config_changes
+from .saving.standalone import save
 from .tiers.rewinding import rewind, undo_rewind
 
 __all__ = [
@@ -39,6 +42,8 @@ __all__ = [
     "DamageError",
     "Deferred",
     "Event",
+    "FailureWatch",
+    "Files",
     "Leaf",
     "MismatchError",
     "Options",
@@ -46,6 +51,7 @@ __all__ = [
     "StallError",
     "StorageError",
     "SupersededError",
+    "Surgery",
     "UsageError",
     "config_changes",
     "create_orbax_checkpoint_manager",
@@ -57,6 +63,7 @@ __all__ = [
     "load_state_if_possible",
     "open_checkpoint",
     "rewind",
+    "save",
     "save_checkpoint",
     "save_params_to_path",
     "to_pmap",

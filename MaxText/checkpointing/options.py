@@ -15,7 +15,15 @@ _MAY_BE_ZERO = {"checkpoint_period", "local_checkpoint_period", "sharding_tolera
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """When to save, what to keep and how to restore. Each field but `read_only` is a flag of base.yml."""
+    """When to save, what to keep and how to restore.
+
+        Options(checkpoint_period=100, max_num_checkpoints_to_keep=3)
+
+    Each field but `read_only` is a flag of configs/base.yml, which explains it, and has the same default.
+
+    Raises:
+        UsageError: for a value of the wrong type or range, or flags that contradict each other.
+    """
 
     enable_checkpointing: bool = True
     async_checkpointing: bool = True
@@ -29,6 +37,8 @@ class Options:
     max_num_checkpoints_to_keep: int | None = None
     checkpoint_keep_period: int | None = None
     checkpoint_keep_best: int | None = None
+    checkpoint_best_metric: str = "loss"
+    checkpoint_best_mode: Literal["min", "max"] = "min"
 
     checkpoint_restore_mode: RestoreMode = "direct"
     enable_single_replica_ckpt_restoring: bool = False
@@ -38,6 +48,7 @@ class Options:
     sharding_tolerance: float = 0.02
 
     checkpoint_storage_concurrent_gb: float = 4.0
+    checkpoint_storage_device_host_concurrent_gb: float | None = 8.0
     checkpoint_storage_use_ocdbt: bool = True
     checkpoint_compression: bool = False
     checkpoint_timeout_seconds: float = 600.0
@@ -80,6 +91,11 @@ class Options:
     def memory_cap(self) -> int:
         """The bytes that a save or restore may have in transit."""
         return max(1, int(self.checkpoint_storage_concurrent_gb * 2**30))
+
+    @property
+    def device_to_host_cap(self) -> float:
+        """The bytes that may be on their way off the devices at once."""
+        return (self.checkpoint_storage_device_host_concurrent_gb or math.inf) * 2**30
 
 
 def _requirement(field: dataclasses.Field[Any], value: Any) -> str | None:

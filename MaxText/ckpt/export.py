@@ -6,7 +6,7 @@ maxtext-ckpt export gs://bucket/maxtext/0/items hf rope_max_timescale=500000 tok
 
 import argparse
 
-from .output import Meter, print_json, say
+from .output import print_json, progress_bar, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
     from ..convert.exporting import Export
 
     job = Export(args.step, args.out, args.flags)
-    with Meter("Exporting", job.nbytes) as meter:
-        job.run(args.file_mib * 2**20, meter.advance)
+    with progress_bar("Exporting", job.nbytes) as bar:
+        job.run(args.file_mib * 2**20, bar.update)
     if args.json:
         written = {"model": job.out, "files": job.out.children(), "weight_dtype": job.config.weight_dtype}
         print_json({"checkpoint": job.stored.location, **written, "assumed": job.assumed})

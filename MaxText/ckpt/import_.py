@@ -7,7 +7,7 @@ maxtext-train smol/config.yml grain_train_files=my_text.txt
 import argparse
 import shlex
 
-from .output import Meter, print_json, say
+from .output import print_json, progress_bar, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> int:
     from ..convert.importing import CONFIG_FILE, Import
 
     job = Import(args.source, args.out, args.flags, args.revision)
-    with Meter("Importing", job.nbytes) as meter:
-        job.run(meter.advance)
+    with progress_bar("Importing", job.nbytes) as bar:
+        job.run(bar.update)
     step, config = job.out / "0", job.out / CONFIG_FILE
     if args.json:
         print_json({"checkpoint": step, "config": config, "weight_dtype": job.config.weight_dtype})

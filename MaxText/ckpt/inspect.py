@@ -78,7 +78,7 @@ def _describe_leaf(leaf: Leaf) -> dict[str, Any]:
 
 
 def _data_position(stored: Checkpoint) -> dict[str, Any] | None:
-    from ..checkpointing.restoring.loading import naming_damage
+    from ..checkpointing.directory.finding import naming_damage
     from ..data import describe_position
 
     with naming_damage(stored.location):

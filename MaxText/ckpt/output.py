@@ -1,17 +1,13 @@
 """What the commands print: tables and JSON on stdout, progress on stderr."""
 
 import json
-import math
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
-
-from ..runtime.log import format_bytes
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 EXIT_FOUND = 1
 """Damage or a difference was found, as with `cmp`."""
+_SECONDS_BETWEEN_LINES = 10.0
 
 
 def printable(text: object) -> str:
@@ -49,35 +45,19 @@ def format_age(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-class Meter:
-    """Shows how far long work has come: in place on a terminal, and else as a line now and then.
+def progress_bar(label: str, total_bytes: int) -> Any:
+    """A tqdm bar for work that turns out to be long: in place on a terminal, and else a line now and then."""
+    import tqdm
 
-    with Meter("Verifying", total_bytes) as meter:
-        meter.advance(chunk.nbytes)
-    """
-
-    def __init__(self, label: str, total_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._label, self._total, self._clock = printable(label), total_bytes, clock
-        self._in_place = sys.stderr.isatty()
-        self._period = 0.5 if self._in_place else 10.0
-        self._started = self._shown = clock()
-        self._done = 0
-        self._lock = threading.Lock()
-
-    def advance(self, nbytes: int) -> None:
-        with self._lock:
-            self._done += nbytes
-            if (now := self._clock()) - self._shown < self._period:
-                return
-            self._shown = now
-            percent = math.floor(100 * self._done / max(self._total, 1))
-            rate = format_bytes(self._done / (now - self._started))
-            line = f"{self._label}: {percent}% of {format_bytes(self._total)}, {rate}/s"
-            print(f"\r{line}\x1b[K" if self._in_place else f"{line}\n", end="", file=sys.stderr, flush=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._in_place and self._shown > self._started:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    seconds, ending = (0.5, "") if sys.stderr.isatty() else (_SECONDS_BETWEEN_LINES, "\n")
+    return tqdm.tqdm(
+        desc=printable(label),
+        total=total_bytes,
+        unit="B",
+        unit_scale=True,
+        unit_divisor=1024,
+        delay=seconds,
+        mininterval=seconds,
+        leave=False,
+        bar_format="{desc}: {percentage:.0f}% of {total_fmt}B, {rate_fmt}, {remaining} left" + ending,
+    )

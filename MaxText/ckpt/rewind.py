@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpointing.directory import listing as steps
+    from ..checkpointing.directory import listing
     from ..checkpointing.tiers import rewinding
     from .runs import find_run
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         moved = {step: folder / str(step) for step in rewinding.undo_rewind(folder)}
     else:
         moved = rewinding.rewind(folder, args.step)
-    newest = max(steps.committed_steps(folder), default=None)
+    newest = max(listing.committed(listing.scan(folder)), default=None)
     if args.json:
         print_json({"run": folder, "continues_from": newest, "moved": moved})
     else:

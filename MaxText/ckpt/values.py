@@ -11,10 +11,9 @@ import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf
 from ..checkpointing.arrays.tiling import Index, cut, indices, overlaps
-from ..checkpointing.restoring.loading import naming_damage
-from ..runtime.agreement import Progress
-from ..runtime.bounded_io import Pump
-from .output import Meter
+from ..checkpointing.directory.finding import naming_damage
+from ..runtime.bounded_io import BoundedIO
+from .output import progress_bar
 
 T = TypeVar("T")
 
@@ -48,15 +47,15 @@ class Difference:
 def measure_all(leaves: Sequence[Leaf], measure: Callable[[Leaf], T], label: str) -> list[T]:
     """Small leaves go side by side, which hides a bucket's latency; large ones go alone."""
     results: dict[str, T] = {}
-    with Meter(label, sum(leaf.nbytes for leaf in leaves)) as meter:
+    with progress_bar(label, sum(leaf.nbytes for leaf in leaves)) as bar:
 
         def work(batch: list[Leaf]) -> None:
             for leaf in batch:
                 results[leaf.name] = measure(leaf)
-                meter.advance(leaf.nbytes)
+                bar.update(leaf.nbytes)
 
         weighed = ((max(leaf.nbytes, _MEMORY // 32), leaf) for leaf in leaves)
-        Pump(_MEMORY, min(8, 2 * (os.cpu_count() or 1)), math.inf, Progress()).run(weighed, work)
+        BoundedIO("measuring", _MEMORY, min(8, 2 * (os.cpu_count() or 1))).run(weighed, work)
     return [results[leaf.name] for leaf in leaves]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..runtime.log import format_bytes
 from ..runtime.storage import Location, locate
-from .output import EXIT_FOUND, Meter, count, print_json, say
+from .output import EXIT_FOUND, count, print_json, progress_bar, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     for step in _steps(args.path):
         reports.append(report := _verify(step))
         if not args.json:
-            say(*_lines(report))
+            say(*_lines(report), *(f"  {doubt}" for doubt in report["doubts"]))
     damaged = [report for report in reports if report["state"] == "damaged"]
     if args.json:
         print_json({"damaged": bool(damaged), "steps": reports})
@@ -33,24 +33,23 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _steps(path: str) -> list[Location]:
-    from ..checkpointing.directory import listing as steps
-    from ..checkpointing.restoring import loading
+    from ..checkpointing.directory import finding, listing
 
-    newest, named = loading.find(path), locate(path)
+    newest, named = finding.find(path), locate(path)
     if newest.parent not in (named, named / "checkpoints"):
         return [newest]
-    return [newest.parent / str(step) for step in steps.committed_steps(newest.parent)]
+    return [folder.location for folder in listing.committed(listing.scan(newest.parent)).values()]
 
 
 def _verify(step: Location) -> dict[str, Any]:
-    from ..checkpointing.directory import listing as steps
+    from ..checkpointing.directory import listing
     from ..checkpointing.restoring.verify import Verification
 
     verification = Verification(step)
-    with Meter(f"Verifying {step}", verification.nbytes) as meter:
-        damage = verification.run(meter.advance)
+    with progress_bar(f"Verifying {step}", verification.nbytes) as bar:
+        damage = verification.run(bar.update)
     state = "damaged" if damage else "good"
-    if damage and (not (names := step.children()) or steps.is_unfinished(step, names)):
+    if damage and (not (names := step.children()) or listing.is_unfinished(step, names)):
         state, damage = "deleted", []  # by the retention of a job that is running
     return {
         "path": step,
@@ -59,6 +58,7 @@ def _verify(step: Location) -> dict[str, Any]:
         "arrays": len(verification.arrays),
         "bytes": verification.nbytes,
         "damage": [vars(found) for found in damage],
+        "doubts": verification.doubts,
     }
 
 

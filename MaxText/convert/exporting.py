@@ -10,7 +10,7 @@ import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf, open_checkpoint
 from ..checkpointing.arrays.tiling import Box, box_of, indices
-from ..checkpointing.restoring.loading import naming_damage
+from ..checkpointing.directory.finding import naming_damage
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
@@ -128,7 +128,7 @@ class Export:
             (self.out / name).write_bytes(data)
 
     def _converted(self, on_progress: Callable[[int], None]) -> Iterator[np.ndarray]:
-        scratch = None if self.out.is_bucket else self.out.path  # the system's may be small, or in memory
+        scratch = self.out.path if self.out.capabilities.file_system else None  # the system's may be small
         for parameter in self._parameters:
             leaf = self._leaves[parameter.path]
             arrays = (

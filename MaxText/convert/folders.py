@@ -1,7 +1,6 @@
 """The folders that a conversion reads and writes."""
 
 import json
-import os
 from typing import Any
 
 from ..runtime.errors import DamageError, UsageError
@@ -10,7 +9,7 @@ from ..runtime.storage import Location
 
 def require_empty(out: Location) -> None:
     """Nothing is overwritten, and no stale file can be taken for part of the result."""
-    if out.children() or (not out.is_bucket and os.path.isfile(out.path)):
+    if out.children() or out.is_file():
         raise UsageError(f"{out} is not an empty folder. Choose another, or remove it yourself.")
 
 

@@ -69,15 +69,20 @@ def is_scanned(stored: Checkpoint) -> bool | None:
 
 def is_interleaved(config: Config, stored: Checkpoint) -> bool:
     """Whether RoPE paired neighbouring features of a head, as MaxText's llama3.1 does, and not its halves."""
-    if config.rope_type != "llama3.1":
-        return False
-    if stored.manifest and not set(SHAPELESS_FLAGS) <= set(stored.manifest.config or ()):
+    if config.rope_type != "llama3.1" or stored.has_orbax_layout:
+        return config.rope_type == "llama3.1"
+    if not set(SHAPELESS_FLAGS) <= set((stored.manifest and stored.manifest.config) or ()):
+        advice = (
+            "For the first, save it with stock Orbax; for the second, give the manager "
+            "config=config.to_dict()."
+            if stored.manifest
+            else "It was copied out of a step whose _MANIFEST.json says which. Name the whole step."
+        )
         raise MismatchError(
             f"{stored.location} was saved without this trainer's config, so it may pair a head's features "
-            "for rope_type=llama3.1 as MaxText does or as Hugging Face does. For the first, save it with "
-            "stock Orbax; for the second, give the manager config=config.to_dict()."
+            f"for rope_type=llama3.1 as MaxText does or as Hugging Face does. {advice}"
         )
-    return stored.manifest is None
+    return False
 
 
 def deinterleave(kernel: Any) -> Any:

@@ -163,5 +163,5 @@ def _default_tensorboard_dir(run_folder: str, checkpoint_dir: str) -> str:
     if run_folder or not checkpoint_dir:
         return run_folder and f"{run_folder}/tensorboard"
     location = locate(checkpoint_dir)
-    is_whole_bucket = location.is_bucket and "/" not in location.path  # a suffix would name another bucket
+    is_whole_bucket = "/" not in location.path  # a suffix would name another bucket
     return checkpoint_dir.rstrip("/") + ("/tensorboard" if is_whole_bucket else "_tensorboard")

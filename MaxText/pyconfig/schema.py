@@ -44,6 +44,8 @@ class Config:
     max_num_checkpoints_to_keep: Count | None
     checkpoint_keep_period: Count | None
     checkpoint_keep_best: Count | None
+    checkpoint_best_metric: str
+    checkpoint_best_mode: Literal["min", "max"]
 
     # Restoring and validating
     checkpoint_restore_mode: Literal["direct", "single_slice", "striped"]
@@ -54,6 +56,7 @@ class Config:
 
     # Storage
     checkpoint_storage_concurrent_gb: Positive
+    checkpoint_storage_device_host_concurrent_gb: Positive | None
     checkpoint_storage_use_ocdbt: bool
     checkpoint_compression: bool
     checkpoint_timeout_seconds: Positive

@@ -1,4 +1,5 @@
-"""What every process of a job shares: errors, logs, storage, the mesh and agreement.
+"""What every process of a job shares: errors, logs, threads, storage, the mesh and agreement.
 
-Import the modules by name. This file imports none of them, so that tools without devices start quickly.
+It imports nothing else of this project. Import its modules by name: this file imports none of them, so that
+tools without devices start quickly.
 """

@@ -1,50 +1,67 @@
 """Phases that end in a vote, so that every process gets the same result or the same error.
 
-Votes travel through the coordination service, never through XLA. Each process posts one value and reads
-one verdict; only process 0 reads them all.
+One phase, on the thread that calls `Channel.run`:
+
+1. Every process starts its work on another thread, and blocks a third on the phase's verdict.
+2. When its work is done it posts the result as its vote. If the work fails, or shows no progress for too
+   long, it posts the error as the verdict; the first verdict stays.
+3. Process 0 waits for all votes, decides, and posts the decision as the verdict.
+4. Every process returns the verdict, or raises it.
+
+Votes travel through the coordination service, never through XLA. Nobody polls: a process that waits costs
+the coordinator one open request, and four signs of life in each time-out.
 """
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 
 from . import errors, private, threads
-from .board import Board
+from .board import Board, ServiceBoard
 from .distributed import expected_process_count
+from .jax_settings import carrying_settings
 from .log import format_bytes, logger
+from .progress import Progress
 
-_POLL_SECONDS = 0.25
+_TICK_SECONDS = 0.25
 _REPORT_SECONDS = 10.0
-_channel_numbers = itertools.count()
-
-
-class Progress:
-    """How work shows that it is alive, and learns that its phase has failed."""
-
-    def __init__(self) -> None:
-        self.total_bytes = 0
-        self.done_bytes = 0
-        self.last_advance = time.monotonic()
-        self.cancelled = False
-
-    def advance(self, nbytes: int = 0) -> None:
-        if self.cancelled:
-            raise concurrent.futures.CancelledError
-        self.done_bytes += nbytes
-        self.touch()
-
-    def touch(self) -> None:
-        """For work that must go on to its end even if the phase fails."""
-        self.last_advance = time.monotonic()
-
 
 Work = Callable[[Progress], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """One process's place in a job, and the board on which it meets the others."""
+
+    process: int
+    members: tuple[int, ...]
+    board: Board
+    channel_numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    @staticmethod
+    def alone() -> "Seat":
+        """This process as the only member, whatever the job."""
+        return Seat(jax.process_index(), (jax.process_index(),), ServiceBoard())
+
+    @staticmethod
+    @functools.cache
+    def in_job() -> "Seat":
+        if private.coordination_client() is None and (
+            expected_process_count() > 1 or jax.process_count() > 1
+        ):
+            raise errors.UsageError(
+                "This is one of several processes, but the distributed system is not available. Call "
+                "checkpointing.initialize_distributed() before the first use of a JAX device."
+            )
+        return Seat(jax.process_index(), tuple(range(jax.process_count())), ServiceBoard())
 
 
 class Channel:
@@ -54,23 +71,14 @@ class Channel:
     process makes no progress, or does not arrive, for that long.
     """
 
-    def __init__(self, timeout: float, alone: bool = False) -> None:
-        """With `alone`, this process is the only member, whatever the job."""
-        joined = private.coordination_client() is not None
-        if not (alone or joined) and (expected_process_count() > 1 or jax.process_count() > 1):
-            raise errors.UsageError(
-                "This is one of several processes, but the distributed system is not available. Call "
-                "checkpointing.initialize_distributed() before the first use of a JAX device."
-            )
-        self.timeout = timeout
-        self.process = jax.process_index()
-        self.members = (self.process,) if alone else tuple(range(jax.process_count()))
-        self.process_count = len(self.members)
-        self.name = "alone" if alone else f"channel{next(_channel_numbers)}"
-        self._board = Board(self.name)
+    def __init__(self, timeout: float, seat: Seat | None = None) -> None:
+        seat = seat or Seat.in_job()
+        self.timeout, self.board = timeout, seat.board
+        self.process, self.members, self.process_count = seat.process, seat.members, len(seat.members)
+        self.name = f"channel{next(seat.channel_numbers)}"
         self._number = 0
         self._cleared = 0
-        self._abandoned: list[concurrent.futures.Future[Any]] = []
+        self._abandoned: list[Future[Any]] = []
 
     @property
     def is_leader(self) -> bool:
@@ -88,9 +96,9 @@ class Channel:
         Results and decisions are JSON. `phase` completes "while ..." in messages. The first error of any
         process is raised on all, without waiting for those that are still working.
         """
-        current = _Phase(self, self._board, self._number, phase, progress or Progress())
+        current = _Phase(self, f"{self.name}/{self._number}", phase, progress or Progress())
         self._number += 1
-        task = threads.submit(work, current.progress)
+        task = threads.start(phase, carrying_settings(work), current.progress)
         try:
             result = current.conclude(task, decide)
         except BaseException:
@@ -100,13 +108,33 @@ class Channel:
         if self.is_leader and self.process_count > 1:
             # Everyone has voted in this phase, so nobody will look at an earlier one again.
             for number in range(self._cleared, self._number - 1):
-                self._board.clear(str(number))
+                self.board.clear(f"{self.name}/{number}")
             self._cleared = self._number - 1
         return result
 
     def lead(self, phase: str, work: Work) -> Any:
         """Runs `work` on process 0 alone, and gives all its result."""
         return self.run(phase, work if self.is_leader else lambda _: None, lambda votes: votes[0])
+
+    def pass_around(self, phase: str, offered: Mapping[str, str], wanted: Sequence[str]) -> dict[str, str]:
+        """Moves large texts by name, from the processes that offer them to just those that want them."""
+        if self.process_count == 1:
+            return {name: offered[name] for name in wanted}
+        folder, found = f"{self.name}/{self._number + 1}/texts", {}  # cleared with the second phase
+
+        def offer(progress: Progress) -> None:
+            for name, text in offered.items():
+                self.board.post(f"{folder}/{name}", text)
+                progress.advance()
+
+        def take(progress: Progress) -> None:
+            for name in wanted:
+                found[name] = offered[name] if name in offered else self.board.peek(f"{folder}/{name}")
+                progress.advance()
+
+        self.run(phase, offer)
+        self.run(phase, take)
+        return found
 
     @contextlib.contextmanager
     def preparing(self, phase: str) -> Iterator[None]:
@@ -119,11 +147,12 @@ class Channel:
     def settle(self, seconds: float) -> None:
         """Waits, for a while, until the work of failed phases has noticed and stopped."""
         concurrent.futures.wait(self._abandoned, seconds)
+        self._abandoned = [task for task in self._abandoned if not task.done()]
 
     def withdraw(self, error: BaseException) -> None:
         """Fails the next phase in advance, for a process that will not attend it."""
         if self.process_count > 1:
-            self._board.post(f"{self._number}/verdict", _failure(error, self.process))
+            self.board.post(f"{self.name}/{self._number}/verdict", _failure(error, self.process))
 
 
 def _fail(error: Exception, progress: Progress) -> None:
@@ -137,93 +166,100 @@ def _failure(error: BaseException, process: int) -> dict[str, Any]:
 class _Phase:
     """One process's part in one vote."""
 
-    def __init__(self, channel: Channel, board: Board, number: int, name: str, progress: Progress) -> None:
+    def __init__(self, channel: Channel, key: str, name: str, progress: Progress) -> None:
         self._me, self._count, self._timeout = channel.process, channel.process_count, channel.timeout
-        self._board, self._number, self._name = board, number, name
+        self._board, self._key, self._name = channel.board, key, name
         self.progress = progress
-        self._started = self._reported = self._pulsed = time.monotonic()
-        self._report_every = min(_REPORT_SECONDS, self._timeout / 3)
+        self._started = time.monotonic()
+        self._report, self._pulse = _Every(min(_REPORT_SECONDS, self._timeout / 3)), _Every(self._timeout / 4)
         self._pulses: dict[int, tuple[Any, float]] = {}
+        self._verdict: Future[Any] = Future()
+        self._awaited_vote: str | None = None
 
-    def conclude(self, task: concurrent.futures.Future[Any], decide: Callable[[list[Any]], Any]) -> Any:
-        try:
-            verdict = self._watch(task) or self._vote(task.result(), decide)
-        except Exception as error:
-            if self._count == 1:
+    def conclude(self, task: Future[Any], decide: Callable[[list[Any]], Any]) -> Any:
+        if self._count == 1:
+            try:
+                self._wait(task, self._watch_own_work)
+                return decide([task.result()])
+            except Exception as error:
                 raise self._error(_failure(error, self._me)) from _cause(error)
-            verdict = self._announce(_failure(error, self._me))
-            self._board.post(self._key(f"votes/{self._me}"), [])  # wakes process 0
+        self._verdict = threads.start("awaiting a verdict", self._board.wait, f"{self._key}/verdict")
+        try:
+            if self._wait(task, self._watch_own_work):
+                self._vote(task.result(), decide)
+        except BaseException as error:
+            self._board.post(f"{self._key}/verdict", _failure(error, self._me))
+            verdict = self._verdict.result()
+            if not isinstance(error, Exception):
+                raise
             if verdict.get("process") == self._me:
                 raise self._error(verdict) from _cause(error)
-        if "error" in verdict:
+        finally:
+            if awaited := self._awaited_vote:
+                self._board.post(awaited, [])
+        if "error" in (verdict := self._verdict.result()):
             raise self._error(verdict)
         return verdict["result"]
 
-    def _watch(self, task: concurrent.futures.Future[Any]) -> Any:
-        """Waits for this process's work. Returns a verdict only if another process failed meanwhile."""
-        while not concurrent.futures.wait([task], _POLL_SECONDS).done:
-            if self._count > 1 and (verdict := self._look()):
-                return verdict
-            progress = self.progress
-            silence = time.monotonic() - max(self._started, progress.last_advance)
-            late = f"Process {self._me} has made no progress for {silence:.0f} s while {self._name}"
-            if silence > self._timeout:
-                raise errors.StallError(f"{late} (checkpoint_timeout_seconds is {self._timeout:g}).")
-            if not self._report_due():
-                continue
-            if silence > self._report_every * 0.9:
-                logger.warning("%s.", late)
-            elif progress.total_bytes:
-                done, total = format_bytes(progress.done_bytes), format_bytes(progress.total_bytes)
-                logger.info("Still %s: %s of %s on process %d.", self._name, done, total, self._me)
-        return None
-
-    def _vote(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        if self._count == 1:
-            return {"result": decide([value])}
+    def _vote(self, value: Any, decide: Callable[[list[Any]], Any]) -> None:
         if self._me != 0:
-            self._board.post(self._key(f"votes/{self._me}"), [value])
-            while (verdict := self._board.wait(self._key("verdict"), _POLL_SECONDS)) is None:
-                self._look()
-                self._expect([0])
-            return verdict
-        votes = {0: [value]}
-        while missing := [process for process in range(self._count) if process not in votes]:
-            vote = self._board.wait(self._key(f"votes/{missing[-1]}"), _POLL_SECONDS)
-            if not vote:
-                if verdict := self._look():
-                    return verdict
-                self._expect(missing)
-            if vote and len(missing) == 1:
-                votes[missing[0]] = vote
-            else:
-                votes |= {
-                    p: found for p, found in self._board.by_process(self._key("votes")).items() if found
-                }
-        return self._announce({"result": decide([votes[process][0] for process in range(self._count)])})
-
-    def _announce(self, verdict: dict[str, Any]) -> dict[str, Any]:
-        """Posts a verdict, and returns the one that was first."""
-        self._board.post(self._key("verdict"), verdict)
-        return self._board.peek(self._key("verdict"))
-
-    def _look(self) -> Any:
-        """Shows the others that this process is in the phase, and returns the verdict if there is one."""
-        now = time.monotonic()
-        if now - self._pulsed > self._report_every / 3:
-            self._pulsed = now
-            self._board.post(self._key(f"pulses/{self._me}"), now, replace=True)
-        return self._board.peek(self._key("verdict"))
-
-    def _expect(self, processes: list[int]) -> None:
-        """Bounds the wait for absent processes. Those that are in the phase time their own work."""
-        if not self._report_due():
+            self._board.post(f"{self._key}/votes/{self._me}", [value])
+            self._wait(self._verdict, self._watch_leader)
             return
+        votes = threads.start("collecting votes", self._collect)
+        if self._wait(votes, self._watch_voters):
+            self._board.post(f"{self._key}/verdict", {"result": decide([value, *votes.result()])})
+
+    def _collect(self) -> list[Any]:
+        """The other processes' votes. An empty one only wakes this thread, when the phase has failed."""
+        votes: dict[int, list[Any]] = {}
+        while missing := [process for process in range(1, self._count) if process not in votes]:
+            self._awaited_vote = key = f"{self._key}/votes/{missing[-1]}"
+            if self._verdict.done() or not (vote := self._board.wait(key)):
+                return []
+            votes |= {missing[0]: vote} if len(missing) == 1 else self._board.by_process(f"{self._key}/votes")
+        self._awaited_vote = None
+        return [votes[process][0] for process in range(1, self._count)]
+
+    def _wait(self, future: Future[Any], watch: Callable[[bool], None]) -> bool:
+        """Returns False if the verdict comes first. `watch` is told when this process has given a sign."""
+        first = concurrent.futures.FIRST_COMPLETED
+        while not concurrent.futures.wait({future, self._verdict}, _TICK_SECONDS, first).done:
+            if pulsed := self._count > 1 and self._pulse.is_due():
+                self._board.post(f"{self._key}/pulses/{self._me}", time.monotonic(), replace=True)
+            watch(pulsed)
+        return not self._verdict.done()
+
+    def _watch_own_work(self, pulsed: bool) -> None:
+        progress = self.progress
+        silence = time.monotonic() - max(self._started, progress.last_advance)
+        late = f"Process {self._me} has made no progress for {silence:.0f} s while {self._name}"
+        if silence > self._timeout:
+            raise errors.StallError(f"{late} (checkpoint_timeout_seconds is {self._timeout:g}).")
+        if not self._report.is_due():
+            return
+        if silence > self._report.seconds * 0.9:
+            logger.warning("%s.", late)
+        elif progress.total_bytes:
+            done, total = format_bytes(progress.done_bytes), format_bytes(progress.total_bytes)
+            logger.info("Still %s: %s of %s on process %d.", self._name, done, total, self._me)
+
+    def _watch_leader(self, pulsed: bool) -> None:
+        if pulsed:
+            self._require_signs([0], {0: self._board.peek(f"{self._key}/pulses/0")})
+
+    def _watch_voters(self, pulsed: bool) -> None:
+        if not self._report.is_due():
+            return
+        voted = self._board.by_process(f"{self._key}/votes")
+        if missing := [process for process in range(1, self._count) if process not in voted]:
+            self._require_signs(missing, self._board.by_process(f"{self._key}/pulses"))
+            waited = time.monotonic() - self._started
+            logger.warning("Waiting for %s while %s (%.0f s).", name_processes(missing), self._name, waited)
+
+    def _require_signs(self, processes: list[int], pulses: Mapping[int, Any]) -> None:
+        """Bounds the wait for absent processes. Those that are in the phase time their own work."""
         now = time.monotonic()
-        if self._me == 0:
-            pulses = self._board.by_process(self._key("pulses"))
-        else:
-            pulses = {0: self._board.peek(self._key("pulses/0"))}
         for process in processes:
             if self._pulses.setdefault(process, (None, self._started))[0] != pulses.get(process):
                 self._pulses[process] = (pulses.get(process), now)
@@ -232,27 +268,26 @@ class _Phase:
                 f"{name_processes(absent).capitalize()} did not answer for {self._timeout:g} s "
                 f"(checkpoint_timeout_seconds) while {self._name}."
             )
-        if self._me == 0:
-            waited = now - self._started
-            logger.warning("Waiting for %s while %s (%.0f s).", name_processes(processes), self._name, waited)
-
-    def _report_due(self) -> bool:
-        due = time.monotonic() - self._reported > self._report_every
-        if due:
-            self._reported = time.monotonic()
-        return due
 
     def _error(self, verdict: dict[str, Any]) -> errors.CheckpointError:
         error = errors.from_record(verdict["error"])
-        if isinstance(error, errors.StallError) or (
-            self._count == 1 and isinstance(error, errors.UsageError)
-        ):
-            return error
-        who = f"Process {verdict['process']} failed" if self._count > 1 else "Failed"
-        return errors.from_record(verdict["error"], f"{who} while {self._name}: ")
+        speaks_for_itself = self._count == 1 and isinstance(error, errors.UsageError)
+        if not (speaks_for_itself or isinstance(error, errors.StallError)):
+            who = f"Process {verdict['process']} failed" if self._count > 1 else "Failed"
+            error = errors.from_record(verdict["error"], f"{who} while {self._name}: ")
+        error.names_process = True
+        return error
 
-    def _key(self, name: str) -> str:
-        return f"{self._number}/{name}"
+
+class _Every:
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._last = seconds, time.monotonic()
+
+    def is_due(self) -> bool:
+        due = time.monotonic() - self._last > self.seconds
+        if due:
+            self._last = time.monotonic()
+        return due
 
 
 def _cause(error: Exception) -> BaseException | None:

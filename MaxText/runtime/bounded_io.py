@@ -1,117 +1,102 @@
-"""Runs many small reads or writes at once, within a bound on the bytes in transit."""
+"""Running many reads or writes at once, within a bound on the bytes in transit."""
 
+import concurrent.futures
 import dataclasses
-import queue
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from . import threads
-from .agreement import Progress
+from .progress import Progress
 
 T = TypeVar("T")
-Job = Callable[[list[T]], Iterable[Any] | None]
+R = TypeVar("R")
 
-_BATCH_BYTES = 4 * 2**20
 _BATCH_ITEMS = 512
 _SLOWEST_BYTES_PER_SECOND = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class Pump:
-    """The limits on one stream of jobs."""
+class BoundedIO:
+    """The limits on one stream of work."""
 
+    name: str
+    """For its threads."""
     memory: int
-    """Bytes in transit. One job may always run, however large."""
+    """Bytes in transit. One batch may always run, however large."""
     threads: int
-    timeout: float
-    """Jobs in transit tend to finish together, so on slow storage fewer are started: progress must show
+    timeout: float = math.inf
+    """Batches in transit tend to finish together, so on slow storage fewer are started: progress must show
     well within this time."""
-    progress: Progress
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    batch_bytes: int = 4 * 2**20
 
-    def run(self, items: Iterable[tuple[int, T]], job: Job[T]) -> None:
-        """Runs `job` on batches of `items`, which come with their sizes in bytes.
+    def run(self, items: Iterable[tuple[int, T]], work: Callable[[list[T]], object]) -> None:
+        """Runs `work` on batches of `items`, which come with their sizes in bytes.
 
-        A job may return futures; its bytes are in transit until these are done, but its thread is free.
         The first error ends the stream, and is raised once nothing is running any more.
         """
-        _Stream(self, items, job).run()
+        _Stream(self, items, work).run()
 
 
 class _Stream(Generic[T]):
     """Each thread fetches its own next batch. To hand them out from one thread leaves the cores idle."""
 
-    def __init__(self, pump: Pump, items: Iterable[tuple[int, T]], job: Job[T]) -> None:
-        self._pump, self._job = pump, job
+    def __init__(
+        self, limits: BoundedIO, items: Iterable[tuple[int, T]], work: Callable[[list[T]], object]
+    ) -> None:
+        self._limits, self._work = limits, work
         self._started, self._in_transit, self._done = time.monotonic(), 0, 0
-        self._batches = _batches(items, min(_BATCH_BYTES, self._window()))
+        self._batches = _batches(items, min(limits.batch_bytes, self._window()))
         self._turn, self._room = threading.Lock(), threading.Condition()
         self._errors: list[BaseException] = []
-        # The size and the futures of a job, or None from a thread that has ended.
-        self._unfinished: queue.SimpleQueue[tuple[int, Iterable[Any]] | None] = queue.SimpleQueue()
+        self._workers: list[concurrent.futures.Future[None]] = []
 
     def run(self) -> None:
-        working = self._pump.threads
-        for _ in range(working):
-            threads.submit(self._work)
+        self._serve()
         try:
-            while working:
-                if unfinished := self._unfinished.get():
-                    self._finish(*unfinished)
-                else:
-                    working -= 1
+            for worker in self._workers:  # which grows while there are batches left
+                worker.result()
         except BaseException as interrupt:
             self._fail(interrupt)
             raise
         if self._errors:
             raise self._errors[0]
 
-    def _work(self) -> None:
+    def _serve(self) -> None:
         try:
             while self._run_next():
                 pass
         except BaseException as error:
             self._fail(error)
-        self._unfinished.put(None)
 
     def _run_next(self) -> bool:
         with self._turn:
             if self._errors or not (found := next(self._batches, None)) or not self._admit(found[0]):
                 return False
+            if len(self._workers) + 1 < self._limits.threads:
+                self._workers.append(threads.start(self._limits.name, self._serve))
         nbytes, batch = found
-        if futures := self._job(batch):
-            self._unfinished.put((nbytes, futures))
-        else:
-            self._finish(nbytes, ())
+        self._work(batch)
+        with self._room:
+            self._in_transit, self._done = self._in_transit - nbytes, self._done + nbytes
+            self._limits.progress.advance(nbytes)
+            self._room.notify()
         return True
 
     def _window(self) -> float:
         rate = max(_SLOWEST_BYTES_PER_SECOND, self._done / (time.monotonic() - self._started + 1e-6))
-        return min(self._pump.memory, rate * self._pump.timeout / 4)
+        return min(self._limits.memory, rate * self._limits.timeout / 4)
 
     def _admit(self, nbytes: int) -> bool:
         with self._room:
             while self._in_transit and self._in_transit + nbytes > self._window() and not self._errors:
                 self._room.wait()
             self._in_transit += nbytes
-            self._pump.progress.advance()
+            self._limits.progress.advance()
             return not self._errors
-
-    def _finish(self, nbytes: int, futures: Iterable[Any]) -> None:
-        for future in futures:
-            self._attempt(future.result)
-        with self._room:
-            self._in_transit, self._done = self._in_transit - nbytes, self._done + nbytes
-            self._attempt(self._pump.progress.advance, nbytes)
-            self._room.notify()
-
-    def _attempt(self, function: Callable[..., object], *args: Any) -> None:
-        try:
-            function(*args)
-        except Exception as error:
-            self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
         with self._room:
@@ -132,13 +117,16 @@ def _batches(items: Iterable[tuple[int, T]], most: float) -> Iterator[tuple[int,
         yield total, batch
 
 
-def for_each(items: Iterable[T], function: Callable[[T], Any], progress: Progress | None = None) -> list[Any]:
+def for_each(items: Iterable[T], function: Callable[[T], R], progress: Progress | None = None) -> list[R]:
     """`map`, with enough requests in flight to hide a bucket's latency."""
-    running: list[Future[Any]] = []
-    for item in items:
-        if len(running) >= 16:
-            running[-16].result()
+    results: dict[int, Any] = {}
+
+    def work(batch: list[tuple[int, T]]) -> None:
+        for number, item in batch:
+            results[number] = function(item)
             if progress:
                 progress.advance()
-        running.append(threads.submit(function, item))
-    return [future.result() for future in running]
+
+    requests = BoundedIO("requests", memory=16, threads=16, batch_bytes=1)
+    requests.run(((1, entry) for entry in enumerate(items)), work)
+    return [results[number] for number in range(len(results))]

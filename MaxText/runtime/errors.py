@@ -12,6 +12,8 @@ class CheckpointError(Exception):
     """The root of all our errors. Its message is complete without a traceback."""
 
     exit_status = EXIT_FAILURE
+    names_process = False
+    """Whether the message says which process of the job it is about."""
 
 
 class UsageError(CheckpointError):
@@ -36,8 +38,25 @@ class StorageError(CheckpointError):
     """Storage refused or failed a request. This says nothing about the stored bytes."""
 
 
+class WriteRefusedError(StorageError):
+    """Storage is full, read-only or forbidden, so a write will fail until a person has seen to it."""
+
+
 class StallError(CheckpointError):
     """A process made no progress within the deadline."""
+
+    names_process = True
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_lasting(error: OSError) -> bool:
+    """Whether a failed write needs a person, rather than another try."""
+    kinds = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+    numbers = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
+    return isinstance(error, kinds) or error.errno in numbers or is_full(error)
 
 
 def explain(error: BaseException) -> CheckpointError:
@@ -47,8 +66,7 @@ def explain(error: BaseException) -> CheckpointError:
     if isinstance(error, KeyboardInterrupt):
         return CheckpointError("Interrupted.")
     if isinstance(error, OSError):
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        explained: CheckpointError = StorageError(f"The disk is full: {error}" if full else str(error))
+        explained: CheckpointError = StorageError(f"{'The disk is full: ' * is_full(error)}{error}")
     else:
         explained = CheckpointError(f"{type(error).__name__}: {error}")
     explained.__cause__ = error
@@ -64,9 +82,14 @@ def to_record(error: BaseException) -> dict[str, str]:
 
 def from_record(record: dict[str, str], prefix: str = "") -> CheckpointError:
     """The error that `to_record` described."""
-    kinds = (UsageError, MismatchError, DamageError, SupersededError, StorageError, StallError)
-    kind = next((kind for kind in kinds if kind.__name__ == record["kind"]), CheckpointError)
-    return kind(prefix + record["message"])
+    return _KINDS.get(record["kind"], CheckpointError)(prefix + record["message"])
+
+
+_KINDS = {
+    name: kind
+    for name, kind in globals().items()
+    if isinstance(kind, type) and issubclass(kind, CheckpointError)
+}
 
 
 def listing(lines: Sequence[str], most: int = 10) -> str:

@@ -1,83 +1,152 @@
 """Ending a whole job, with the real cause, when one process fails.
 
 A process that is blocked in a collective cannot take part in a vote, and one that calls `sys.exit` waits
-for it in JAX's shutdown barrier. So a thread on every process waits for news of a failure, prints it and
-leaves by `os._exit`.
+for it in JAX's shutdown barrier. So every process has a watching thread:
+
+1. The process that fails posts its error, unless another came first, and wakes all watchers.
+2. Each watcher logs the error, and lets the saves that are running finish.
+3. Each leaves by `os._exit`, the coordinator last.
 """
 
+import concurrent.futures
 import contextlib
+import itertools
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from types import TracebackType
+from typing import Any, NoReturn, Self
 
 import jax
 
 from . import errors, private, threads
-from .board import Board
+from .board import ServiceBoard
 from .log import logger
 
 _FAREWELL_SECONDS = 1.5
 _CLEAN_UP_SECONDS = 2.5
+_PATIENCE_SECONDS = 5.0
+
+_watch_numbers = itertools.count()
+_watches: list["FailureWatch"] = []
+
+unfinished_work: set[Callable[[], None]] = set()
+"""Each waits for work that needs no training thread and has a deadline of its own, such as a running save."""
 
 
 class FailureWatch:
-    """Create one on every process, right after joining the job; end with `fail` or `dismiss`.
+    """Makes an exception on one process end all of them within seconds, each printing the cause.
 
-    `clean_up` runs before the process leaves. In a job of several processes it gets a short while only,
-    since it may be waiting for one that has failed.
+    Enter it on every process, after joining the job:
+
+        checkpointing.initialize_distributed()
+        with checkpointing.FailureWatch():
+            train()
+
+    An exception or a failing `sys.exit` that leaves the block ends every process by `os._exit`, once running
+    saves have finished. The status is the error's `exit_status`, or else 1. A `CheckpointManager` in a job of
+    several processes does much the same by itself, for exceptions that nothing catches.
+
+    Attributes:
+        clean_up: runs before the process leaves. In a job of several processes it gets a short while only,
+            since it may be waiting for one that has failed.
     """
 
     def __init__(self) -> None:
         self.clean_up: Callable[[], None] = lambda: None
         self._leaving = threading.Lock()
-        self._board = Board("failure")
-        self._process, self._count = jax.process_index(), jax.process_count()
-        self._watcher = threads.submit(self._watch) if self._count > 1 else None
+        self._board, self._key = ServiceBoard(private.coordination_client()), f"failure{next(_watch_numbers)}"
+        self._process, self._count, self._pid = jax.process_index(), jax.process_count(), os.getpid()
+        self._watcher = (
+            threads.start_service("watching for failures", self._watch) if self._count > 1 else None
+        )
+        _watches.append(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if os.getpid() != self._pid:  # a forked child
+            return
+        if error is not None and is_failure(error):
+            self.fail(error)
+        self.dismiss()
 
     def fail(self, error: BaseException) -> NoReturn:
         """Reports `error` on all processes, unless another came first, and ends them all."""
         explained = errors.explain(error)
-        news = {"process": self._process, "message": str(explained), "status": explained.exit_status}
-        if self._watcher:
-            with contextlib.suppress(errors.CheckpointError):
-                self._board.post("news", news)
-                news = self._board.peek("news") or news
+        status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else None
+        news = self._announce(explained, status or explained.exit_status)
         unforeseen = type(explained) is errors.CheckpointError and explained.__cause__
         if unforeseen and news["process"] == self._process:
             traceback.print_exception(explained.__cause__)
+        self._wake_all()
         self._leave(news)
 
     @contextlib.contextmanager
     def deadline(self, seconds: float, message: str) -> Iterator[None]:
         """Fails the job if the block takes longer."""
         done = threading.Event()
-        threads.submit(lambda: done.wait(seconds) or self.fail(errors.StallError(message)))
+        threads.start_service("deadline", lambda: done.wait(seconds) or self.fail(errors.StallError(message)))
         try:
             yield
         finally:
             done.set()
 
     def dismiss(self) -> None:
-        """Ends the watch, once all processes have finished their work."""
-        if self._watcher:
-            self._board.post("news", {})
+        """Ends this process's watch, once it has finished its work."""
+        if self in _watches:
+            _watches.remove(self)
+        if self._watcher and not self._watcher.done():
+            with contextlib.suppress(errors.CheckpointError):
+                self._board.post(f"{self._key}/wake/{self._process}", False)
             self._watcher.result()
 
+    def _announce(self, error: errors.CheckpointError, status: int) -> dict[str, Any]:
+        """Returns the first news of the job, which may be another's."""
+        news = {
+            "process": self._process,
+            "message": str(error),
+            "named": error.names_process,
+            "status": status,
+        }
+        if self._watcher:
+            with contextlib.suppress(errors.CheckpointError):
+                self._board.post(f"{self._key}/news", news)
+                return self._board.peek(f"{self._key}/news")
+        return news
+
+    def _wake_all(self) -> None:
+        """Each watcher has a key of its own, so that each can be dismissed alone.
+
+        Only the first news counts.
+        """
+        with contextlib.suppress(errors.CheckpointError):
+            if self._watcher and self._board.peek(f"{self._key}/news")["process"] == self._process:
+                for process in range(self._count):
+                    self._board.post(f"{self._key}/wake/{process}", True)
+
     def _watch(self) -> None:
-        if news := self._board.wait("news"):
-            self._leave(news)
+        with contextlib.suppress(errors.CheckpointError):  # the program has shut the service down
+            if self._board.wait(f"{self._key}/wake/{self._process}"):
+                self._on_news(self._board.peek(f"{self._key}/news"))
+
+    def _on_news(self, news: dict[str, Any]) -> None:
+        self._leave(news)
 
     def _leave(self, news: dict[str, Any]) -> NoReturn:
         self._leaving.acquire()  # never released: a second caller stays here until the process ends
         try:
-            named = news["process"] == self._process or news["message"].startswith("Process")
+            named = news["process"] == self._process or news["named"]
             logger.error("%s%s", "" if named else f"Process {news['process']} failed: ", news["message"])
+            for wait in list(unfinished_work):
+                wait()
             with contextlib.suppress(TimeoutError):
-                error = threads.submit(self.clean_up).exception(_CLEAN_UP_SECONDS if self._watcher else None)
+                cleaning = threads.start("cleaning up after a failure", self.clean_up)
+                error = cleaning.exception(_CLEAN_UP_SECONDS if self._watcher else None)
                 if error and str(error) not in news["message"]:
                     logger.error("%s", error)
             if self._watcher:
@@ -90,9 +159,69 @@ class FailureWatch:
 
     def _say_farewell(self) -> None:
         """The coordinator leaves last: without it, the others would abort before they had said why."""
-        self._board.post(f"gone/{self._process}", True)
+        self._board.post(f"{self._key}/gone/{self._process}", True)
         if private.is_coordinator():
-            deadline = time.monotonic() + _FAREWELL_SECONDS
-            while len(self._board.by_process("gone")) < self._count and time.monotonic() < deadline:
-                time.sleep(0.05)
+            self._all_have_posted("gone", _FAREWELL_SECONDS, every=0.05)
             time.sleep(0.2)
+
+    def _all_have_posted(self, folder: str, seconds: float, every: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while len(self._board.by_process(f"{self._key}/{folder}")) < self._count:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(every)
+        return True
+
+
+class _DefaultWatch(FailureWatch):
+    """For programs that asked for none, and so may count on their `finally` blocks and exit handlers.
+
+    It acts only when a process is ending with an error, and forces nobody out if all are ending anyway.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cause: BaseException | None = None
+        previous = sys.excepthook
+
+        def note(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            self.cause = error
+            previous(kind, error, trace)
+
+        sys.excepthook = note
+        private.before_exit(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid or not self._watcher or self._watcher.done():
+            return
+        with contextlib.suppress(errors.CheckpointError):
+            self._board.post(f"{self._key}/ending/{self._process}", True)
+            if self.cause is not None:
+                self._announce(errors.explain(self.cause), errors.EXIT_FAILURE)
+                self._wake_all()
+                concurrent.futures.wait([self._watcher], _FAREWELL_SECONDS)
+        self.dismiss()
+
+    def _on_news(self, news: dict[str, Any]) -> None:
+        for wait in list(unfinished_work):
+            wait()
+        if not self._all_have_posted("ending", _PATIENCE_SECONDS, every=0.25):
+            self._leave(news)
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether a program that ends with this has failed. A preempted one has not."""
+    return not isinstance(error, SystemExit) or error.code not in (None, 0, errors.EXIT_PREEMPTED)
+
+
+def watch_by_default() -> None:
+    """From now until the process ends, unless the program has a watch of its own. All processes call this."""
+    if jax.process_count() > 1 and not _watches:
+        _DefaultWatch()
+
+
+def note_exit(error: SystemExit) -> None:
+    """Python has no hook for `sys.exit`, so whoever sees one pass tells the default watch."""
+    for watch in _watches:
+        if isinstance(watch, _DefaultWatch) and is_failure(error):
+            watch.cause = error

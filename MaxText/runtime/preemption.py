@@ -17,11 +17,19 @@ _EXIT_INTERRUPTED = 130
 _listeners: list[Callable[[], None]] = []
 _handlers = contextlib.ExitStack()
 _signalled = False
+_ours: set[signal.Signals] = set()
+_forking = threading.local()
 
 
 def signalled() -> bool:
     """Whether this process was asked to stop since `listening` began."""
     return _signalled
+
+
+def forget_signal() -> None:
+    """For a program that goes on regardless, so that the next signal counts as new."""
+    global _signalled
+    _signalled = False
 
 
 @contextlib.contextmanager
@@ -44,7 +52,8 @@ def listening(callback: Callable[[], None] = lambda: None, ctrl_c: bool = False)
     try:
         yield
     finally:
-        _listeners.remove(callback)
+        if callback in _listeners:  # which in a forked child it is not
+            _listeners.remove(callback)
         if not _listeners:
             _handlers.close()
 
@@ -65,13 +74,16 @@ def _catching(numbers: set[signal.Signals]) -> Iterator[None]:
     previous = {number: signal.getsignal(number) for number in numbers}
     for number in numbers:
         signal.signal(number, handle)
-    threads.submit(_relay, receiver, numbers, previous_socket)
+    _ours.update(numbers)
+    threads.start_service("relaying signals", _relay, receiver, numbers, previous_socket)
     try:
         yield
     finally:
         if threading.current_thread() is threading.main_thread():
+            _ours.clear()
             for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                if signal.getsignal(number) is handle:  # or the program has installed another since
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
             signal.set_wakeup_fd(previous_socket)
             sender.close()
         else:
@@ -100,3 +112,24 @@ def _relay(receiver: socket.socket, numbers: set[signal.Signals], previous_socke
             for callback in list(_listeners):
                 with contextlib.suppress(CheckpointError):  # the training loop meets the same error
                     callback()
+
+
+def _before_fork() -> None:
+    """A signal that reached the child before it had let go of our socket would count as the parent's."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ours)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_forked_child() -> None:
+    """A pool's worker or a data loader is no part of the job, and gets the program's own handlers back."""
+    forget_signal()
+    _listeners.clear()
+    _handlers.close()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child)

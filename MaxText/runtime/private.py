@@ -1,11 +1,14 @@
 """The few things that we need and that JAX and Python offer under private names only."""
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax._src import array, distributed
+import numpy as np
+from jax._src import array, core, distributed
+from jax._src.lib import xla_client
 
 
 def coordination_client() -> Any:
@@ -18,11 +21,32 @@ def is_coordinator() -> bool:
     return distributed.global_state.service is not None
 
 
-def with_weak_type(value: jax.Array) -> jax.Array:
-    """The same buffers, promoting as a Python scalar does. Nothing is computed."""
-    held: Any = value
-    make: Any = array.ArrayImpl
-    return make(held.aval.update(weak_type=True), value.sharding, held._arrays, value.committed)
+@functools.lru_cache(maxsize=4096)
+def array_type(shape: tuple[int, ...], dtype: Any, weak_type: bool, sharding: Any) -> Any:
+    """What `jax.typeof` says of such an array.
+
+    JAX's public constructors drop the weak type and memory space.
+    """
+    placed = core.update_aval_with_sharding(core.ShapedArray(shape, dtype, weak_type=weak_type), sharding)
+    return placed.update(memory_space=core.mem_kind_to_space(sharding.memory_kind))
+
+
+def array_from_shards(
+    kind: Any, sharding: Any, shards: Mapping[Any, Any], committed: bool, copy: bool
+) -> jax.Array:
+    """An array of an `array_type`, from a NumPy or JAX array for each local device.
+
+    Without `copy`, a CPU device may keep using a NumPy array's memory.
+    """
+    values = list(shards.values())
+    if values and isinstance(values[0], jax.Array):
+        make: Any = array.ArrayImpl
+        return make(kind, sharding, values, committed, _skip_checks=True)
+    if copy:  # which jaxlib cannot combine with rearranging
+        values = [np.asarray(value, order="C") for value in values]
+    return xla_client.batched_device_put(
+        kind, sharding, values, list(shards), committed, copy, enable_x64=True
+    )
 
 
 def before_exit(callback: Callable[[], None]) -> None:

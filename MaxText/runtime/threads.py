@@ -1,52 +1,91 @@
-"""One pool of daemon threads for all background work.
+"""One pool of daemon threads for all background work. A thread bears the name of the work that it is doing.
 
 `ThreadPoolExecutor` will not do: Python joins its threads at exit, so one stalled read would hang the
 process, and it refuses new work once the main thread has ended, when a last save may still be running.
 """
 
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from .log import logger
 
 T = TypeVar("T")
 
-_tasks: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = queue.SimpleQueue()
+
+class _Task(NamedTuple):
+    name: str
+    future: Future[Any]
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+_tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
 _idle = threading.Semaphore(0)
 
 
-def submit(function: Callable[..., T], *args: Any) -> Future[T]:
-    """Starts `function(*args)` at once, on an idle thread or a new one."""
+def start(name: str, function: Callable[..., T], *args: Any) -> Future[T]:
+    """Starts `function(*args)` at once. The caller owns the future, and must look at its outcome."""
     future: Future[T] = Future()
-    _tasks.put((future, function, args))
+    _tasks.put(_Task(name, future, function, args))
     if not _idle.acquire(blocking=False):
         # Some Python versions start no thread during exit; the task then waits for a spare one.
         with contextlib.suppress(RuntimeError):
-            threading.Thread(target=_serve, name="maxtext-worker", daemon=True).start()
+            threading.Thread(target=_serve, daemon=True).start()
     return future
+
+
+def start_service(name: str, function: Callable[..., object], *args: Any) -> Future[None]:
+    """As `start`, for work whose result nobody needs. If it fails, that is logged."""
+
+    def logged() -> None:
+        try:
+            function(*args)
+        except Exception:
+            logger.exception("The background thread %r failed.", name)
+
+    return start(name, logged)
 
 
 def keep_spare(count: int) -> None:
     """Makes sure that the pool has `count` threads beyond those that are busy."""
     together = threading.Barrier(count)
-    for future in [submit(together.wait) for _ in range(count)]:
+    for future in [start("spare", together.wait) for _ in range(count)]:
         future.result()
 
 
 def _serve() -> None:
     while True:
-        _run(*_tasks.get())
+        _run(_tasks.get())
 
 
-def _run(future: Future[Any], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    # The thread counts as idle before the caller wakes, or a quick caller would start one more.
+def _run(task: _Task) -> None:
+    thread = threading.current_thread()
+    thread.name = f"maxtext: {task.name}"
+    report: Callable[[Any], None]
     try:
-        result = function(*args)
+        report, outcome = task.future.set_result, task.function(*task.args)
     except BaseException as error:
-        _idle.release()
-        future.set_exception(error)
-    else:
-        _idle.release()
-        future.set_result(result)
+        report, outcome = task.future.set_exception, error
+    thread.name = "maxtext: idle"
+    _idle.release()  # before the caller wakes, or a quick caller would start one more thread
+    report(outcome)
+
+
+def _forget_threads() -> None:
+    """A forked child has none of them."""
+    global _tasks, _idle
+    _tasks, _idle = queue.SimpleQueue(), threading.Semaphore(0)
+
+
+def after_fork(callback: Callable[[], object]) -> None:
+    """Has every forked child call `callback` first. Windows cannot fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
+after_fork(_forget_threads)

@@ -20,13 +20,13 @@ class Journal:
         """Replaces the file, so that a superseded job that still has it open no longer reaches it."""
         location.write_bytes(contents)
         self.location = location
-        self._file = None if location.is_bucket else open(location.path, "ab", buffering=0)  # noqa: SIM115
-        self._uploaded = contents if location.is_bucket else b""
+        self._file = open(location.path, "ab", buffering=0) if location.capabilities.file_system else None  # noqa: SIM115
+        self._uploaded = b"" if self._file else contents
         self._pending: list[bytes] = []
         self._written = 0  # of the pending entries, to the file
         self._wake = threading.Event()
         self._closing = self._warned = False
-        self._background = threads.submit(self._keep_up)
+        self._background = threads.start_service("writing metrics", self._keep_up)
 
     def append(self, entry: bytes) -> None:
         self._pending.append(entry)

@@ -1,7 +1,9 @@
 """What a run reports: a line a step on the console, `metrics_file`, and TensorBoard's summaries."""
 
+import functools
 import json
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,34 +11,39 @@ import jax
 
 from .. import checkpointing, data
 from ..pyconfig import Config
-from ..runtime.errors import StorageError, UsageError
+from ..runtime.errors import StorageError, UsageError, is_lasting
 from ..runtime.log import logger
-from ..runtime.storage import Location, is_lasting, locate
+from ..runtime.storage import Location, locate
 from . import tensorboard
 from .journal import Journal
 
 _STARTS = (b'{"step": ', b'{"checkpoint/step": ')
 _PENDING = "pending_metrics"
+_RUN = "run_id"
 
 
 class Metrics:
     """Process 0 writes; on the others this does nothing."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._config, self._run_id = config, ""
         self._lines: Journal | None = None
         self._summaries: Journal | None = None
         self._early: list[checkpointing.Event] | None = []
 
-    def begin(self, first_step: int, metadata: Any) -> None:
-        """Forgets the steps that are about to be trained again. `metadata` is that of the restored step."""
-        config, early, self._early = self._config, self._early or [], None
+    def begin(self, first_step: int, restored: checkpointing.Restored | None, run_id: str) -> None:
+        """Forgets the steps that are about to be trained again.
+
+        `restored` is the run's own step, if it has one.
+        """
+        config, early, self._early, self._run_id = self._config, self._early or [], None, run_id
         if jax.process_index() > 0:
             return
         if config.metrics_file:
             file = _regular_file(locate(config.metrics_file))
-            carried = metadata.get(_PENDING, {}).get(str(file), []) if isinstance(metadata, dict) else []
-            self._lines = _open("metrics_file", file, lambda: _lines_before(first_step, file, carried))
+            is_fork = bool(config.load_full_state_path or config.load_parameters_path)
+            kept = functools.partial(_kept_lines, file, first_step, restored, run_id, is_fork)
+            self._lines = _open("metrics_file", file, kept)
         if config.enable_tensorboard:
             file = locate(config.tensorboard_dir) / tensorboard.file_name()
             self._summaries = _open("tensorboard_dir", file, lambda: tensorboard.opening(first_step))
@@ -80,7 +87,7 @@ class Metrics:
 
     def _write(self, step_key: str, step: int, values: Mapping[str, Any]) -> None:
         if self._lines:
-            self._lines.append(json.dumps({step_key: step, **values}).encode() + b"\n")
+            self._lines.append(json.dumps({step_key: step, **values, _RUN: self._run_id}).encode() + b"\n")
         if self._summaries:
             self._summaries.append(tensorboard.scalars(step, values))
 
@@ -95,14 +102,16 @@ def _open(flag: str, file: Location, contents: Callable[[], bytes]) -> Journal:
 
 def _regular_file(file: Location) -> Location:
     """A resume replaces the file, which must not happen to a link or a device."""
-    if file.is_bucket:
+    if not file.capabilities.file_system:
         return file
     if os.path.exists(file.path) and not os.path.isfile(file.path):
         raise UsageError(f"metrics_file: {file} is not a regular file.")
     return locate(os.path.realpath(file.path))
 
 
-def _lines_before(first_step: int, file: Location, carried: list[str]) -> bytes:
+def _kept_lines(
+    file: Location, first_step: int, restored: checkpointing.Restored | None, run_id: str, is_fork: bool
+) -> bytes:
     """The file's whole lines about earlier steps, then those of the checkpoint that never reached it."""
     try:
         *lines, torn = file.read_bytes().split(b"\n")
@@ -115,10 +124,32 @@ def _lines_before(first_step: int, file: Location, carried: list[str]) -> bytes:
     )
     if not is_ours:
         raise UsageError(f"metrics_file: {file} exists and holds something else. Choose another name.")
+    later = [line for line in lines if (_step_of(line) or 0) >= first_step]
+    # Lines of format 1 name no run. They are taken for this run's if it has resumed.
+    owners = {
+        json.loads(line).get(_RUN, run_id if restored else None)
+        for line in later
+        if _step_of(line) is not None
+    }
+    if owners - {run_id}:
+        _spare_other_runs_lines(file, is_fork and not restored)
+    metadata = restored.metadata if restored else None
+    carried = metadata.get(_PENDING, {}).get(str(file), []) if isinstance(metadata, dict) else []
     unique = dict.fromkeys([*lines, *(line.encode().rstrip(b"\n") for line in carried)])
     return b"".join(
         line + b"\n" for line in unique if (step := _step_of(line)) is not None and step < first_step
     )
+
+
+def _spare_other_runs_lines(file: Location, is_fork: bool) -> None:
+    if is_fork:  # whose parent may go on, and still need its file
+        raise UsageError(
+            f"metrics_file: {file} holds the metrics of another run, which this one would cut. Choose "
+            "another name."
+        )
+    copy = file.parent / f"{file.name}.replaced.{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}"
+    copy.write_bytes(file.read_bytes())
+    logger.warning("%s held the metrics of another run, which are now in %s.", file, copy)
 
 
 def _step_of(line: bytes) -> int | None:

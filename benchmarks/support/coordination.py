@@ -12,15 +12,15 @@ import jax
 
 from MaxText import checkpointing
 from MaxText.ckpt.bench import Settings, workloads
-from MaxText.runtime.board import Board
+from MaxText.runtime.board import ServiceBoard
 from MaxText.runtime.mesh import create_mesh
 
 
 def count_calls(method: str, tally: collections.Counter[str]) -> None:
     """Looks that find nothing, and signs of life, follow the clock and not the job: they count as polls."""
-    original = getattr(Board, method)
+    original = getattr(ServiceBoard, method)
 
-    def counted(board: Board, key: str, *args: Any, **options: Any) -> Any:
+    def counted(board: ServiceBoard, key: str, *args: Any, **options: Any) -> Any:
         result = original(board, key, *args, **options)
         if "pulses" in key or (method in ("peek", "wait") and result is None):
             tally["polls"] += 1
@@ -29,7 +29,7 @@ def count_calls(method: str, tally: collections.Counter[str]) -> None:
             tally["bytes"] += len(key) + len(json.dumps(args[0] if method == "post" else result))
         return result
 
-    setattr(Board, method, counted)
+    setattr(ServiceBoard, method, counted)
 
 
 def main(directory: str) -> None:

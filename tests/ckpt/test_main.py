@@ -81,10 +81,14 @@ def test_every_command_works_in_a_bucket(bucket):
     assert not ckpt_json("verify", bucket)["damaged"]
 
 
-def test_long_work_shows_progress_and_short_work_does_not(capsys):
-    times = iter([0, 1, 20])
-    with output.Meter("Reading", 4096, clock=lambda: next(times)) as meter:
-        meter.advance(1024)
+def test_long_work_shows_progress_and_short_work_does_not(capsys, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("tqdm.std.time", lambda: now[0])
+    with output.progress_bar("Reading", 4096) as bar:
+        now[0] = 1
+        bar.update(1024)
         assert capsys.readouterr().err == ""
-        meter.advance(1024)
-    assert capsys.readouterr() == ("", "Reading: 50% of 4.0 KiB, 102 B/s\n")
+        now[0] = 20
+        bar.update(1024)
+    out, err = capsys.readouterr()
+    assert (out, err.strip()) == ("", "Reading: 50% of 4.00kB, 102B/s, 00:20 left")

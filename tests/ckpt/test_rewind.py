@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from MaxText.checkpointing.directory import listing as steps
+from MaxText.checkpointing.directory.commit import Commit
 from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal, save
 from tests.support import states
 from tests.support.states import contents
@@ -68,14 +68,14 @@ def test_a_step_that_does_not_exist_is_refused_with_those_that_do(tmp_path):
 @pytest.mark.parametrize("then", [["--undo"], [1, "--undo"]])
 def test_an_interrupted_rewind_changes_nothing_and_can_be_finished_or_undone(tmp_path, monkeypatch, then):
     train(tmp_path, 1, 2, 3)
-    move = steps.RunFolder.move
+    move = Commit.move
 
     def move_and_stop(*arguments):
         move(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(steps.RunFolder, "move", move_and_stop)
+        patch.setattr(Commit, "move", move_and_stop)
         assert ckpt("rewind", tmp_path, 1).returncode == 130
     assert resumed(tmp_path) == [3, 0]
     for argument in then:

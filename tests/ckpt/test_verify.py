@@ -4,7 +4,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from MaxText.checkpointing.restoring import verify as verification
+from MaxText.checkpointing.restoring import verify
 from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, copy_of_maxtext_run, save
 from tests.support import states
 from tests.support.states import flip_bit
@@ -94,9 +94,9 @@ def test_a_run_is_verified_step_by_step(tmp_path):
 
 
 def test_a_step_that_retention_deletes_meanwhile_is_not_damage(tmp_path, monkeypatch):
-    run = verification.Verification.run
+    run = verify.Verification.run
     monkeypatch.setattr(
-        verification.Verification, "run", lambda self, *a: shutil.rmtree(self.location.path) or run(self, *a)
+        verify.Verification, "run", lambda self, *a: shutil.rmtree(self.location.path) or run(self, *a)
     )
     [step] = ckpt_json("verify", save(tmp_path, {1: STATE}))["steps"]
     assert step["state"] == "deleted"

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from MaxText import checkpointing, model
-from MaxText.checkpointing.format.stock_orbax import ForeignCheckpoint
+from MaxText.checkpointing.format.stock_orbax import StockCheckpoint
 from MaxText.runtime.log import logger
 from tests.ckpt.tool import FIXTURES, ckpt, copy_of_maxtext_run
 from tests.convert import llama, ours
@@ -91,10 +91,10 @@ def test_every_bit_survives_unscanning_and_scanning_on_other_meshes(tmp_path, we
 
 
 def test_parameters_alone_are_read_and_cast(monkeypatch):
-    read, read_chunks = set(), ForeignCheckpoint.read_chunks
+    read, read_chunks = set(), StockCheckpoint.read_chunks
     expected = unscanned(stored_arrays(FIXTURES / "scanned"))
     monkeypatch.setattr(
-        ForeignCheckpoint,
+        StockCheckpoint,
         "read_chunks",
         lambda self, chunks, *_: read.update(leaf.keys[0] for leaf, _ in chunks) or read_chunks(self, chunks),
     )

@@ -7,9 +7,8 @@ import time
 
 import pytest
 
-from MaxText.runtime import threads
-from MaxText.runtime.agreement import Progress
-from MaxText.runtime.bounded_io import Pump
+from MaxText.runtime.bounded_io import BoundedIO
+from MaxText.runtime.progress import Progress
 
 MIB = 2**20
 
@@ -38,20 +37,15 @@ class Storage:
         self.begin()
         self.end(*batch)
 
-    def with_futures(self, batch):
-        self.begin()
-        return [threads.submit(self.end, *batch)]
-
 
 def items(count, nbytes=4 * MIB):
     return ((nbytes, number) for number in range(count))
 
 
-@pytest.mark.parametrize("job", ["blocking", "with_futures"])
 @pytest.mark.parametrize(("memory", "most"), [(MIB, 1), (13 * MIB, 3)])
-def test_every_item_is_done_once_within_the_memory(job, memory, most):
+def test_every_item_is_done_once_within_the_memory(memory, most):
     storage, progress = Storage(), Progress()
-    Pump(memory, 8, math.inf, progress).run(items(50), getattr(storage, job))
+    BoundedIO("test", memory, 8, math.inf, progress).run(items(50), storage.blocking)
     assert sorted(storage.done) == list(range(50))
     assert storage.most <= most
     assert progress.done_bytes == 200 * MIB
@@ -59,15 +53,14 @@ def test_every_item_is_done_once_within_the_memory(job, memory, most):
 
 def test_all_threads_work_at_once():
     together = threading.Barrier(4, timeout=60)
-    Pump(16 * MIB, 4, math.inf, Progress()).run(items(12), lambda _: together.wait() and None)
+    BoundedIO("test", 16 * MIB, 4, math.inf, Progress()).run(items(12), lambda _: together.wait() and None)
     assert not together.broken
 
 
-@pytest.mark.parametrize("job", ["blocking", "with_futures"])
-def test_an_error_stops_the_stream_and_is_raised_when_nothing_runs(job):
+def test_an_error_stops_the_stream_and_is_raised_when_nothing_runs():
     storage = Storage(broken=5)
     with pytest.raises(OSError, match="item 5"):
-        Pump(16 * MIB, 4, math.inf, Progress()).run(items(10**9), getattr(storage, job))
+        BoundedIO("test", 16 * MIB, 4, math.inf, Progress()).run(items(10**9), storage.blocking)
     assert storage.open == 0
 
 
@@ -78,7 +71,9 @@ def test_an_error_in_the_items_or_a_cancelled_phase_ends_it_too():
 
     storage, progress = Storage(), Progress()
     with pytest.raises(KeyError):
-        Pump(8 * MIB, 4, math.inf, progress).run(failing(), storage.with_futures)
+        BoundedIO("test", 8 * MIB, 4, math.inf, progress).run(failing(), storage.blocking)
     assert storage.open == 0
     with pytest.raises(concurrent.futures.CancelledError):
-        Pump(8 * MIB, 4, math.inf, progress).run(items(10**9), lambda _: setattr(progress, "cancelled", True))
+        BoundedIO("test", 8 * MIB, 4, math.inf, progress).run(
+            items(10**9), lambda _: setattr(progress, "cancelled", True)
+        )

@@ -9,7 +9,7 @@ import tensorstore as ts
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText import checkpointing
-from MaxText.checkpointing.format import range_reader as fetching
+from MaxText.runtime.storage import DiskLocation
 
 
 def mesh_of(shape, names=("x", "y", "z"), devices=None):
@@ -110,19 +110,26 @@ def damage_value(folder, array):
     flip_bit(file, file.read_bytes().index(needle) + 8)
 
 
-_read_directly = []
+_read_directly, _written = [], []
 
 
-def _counting(fill):
-    def counted(*args):
-        view = fill(*args)
-        _read_directly.append(len(view))
-        return view
+def _counting(method, tally, measure):
+    def counted(file, *args):
+        result = method(file, *args)
+        tally.append(measure(file, result))
+        return result
 
     return counted
 
 
-fetching._fill = _counting(fetching._fill)
+DiskLocation.read_range = _counting(DiskLocation.read_range, _read_directly, lambda _, data: len(data))
+DiskLocation.read_into = _counting(DiskLocation.read_into, _read_directly, lambda _, count: count)
+DiskLocation.create = _counting(DiskLocation.create, _written, lambda file, _: file.size())
+
+
+def bytes_written():
+    """All that this process has written of steps on disks."""
+    return sum(_written)
 
 
 def array_bytes_read():

@@ -8,20 +8,20 @@ import collections
 import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...runtime.agreement import Channel, Progress, name_processes
+from ...runtime.agreement import Channel, name_processes
 from ...runtime.errors import UsageError, listing
-from ..format import zarr
+from ...runtime.progress import Progress
 from ..options import Options
-from ..saving import snapshot
 from . import tree
-from .tiling import Group, placement
-from .tree import Deferred, FlatTree, Shape
+from .checksums import checksum
+from .tiling import Group, describe_sharding, is_global, placement, shard_shape
+from .tree import STATE, Deferred, FlatTrees
 
 _MOST_FINDINGS = 20
 
@@ -29,36 +29,50 @@ _MOST_FINDINGS = 20
 def validate_sharding(state: Any, options: Options | None = None, params: Any = None, ways: int = 1) -> None:
     """Checks, on all processes together, that the shardings of a state or template are sound.
 
-    Saving and restoring do so anyway. Call this at start-up to also require that `params` are split `ways`
-    ways, within `sharding_tolerance`. All findings come in one `UsageError`.
+    Saving and restoring do so anyway. Call this at start-up to learn of a mistake before anything is
+    compiled:
+
+        validate_sharding(abstract_state, options, abstract_state["params"], ways=mesh.shape["fsdp"])
+
+    Args:
+        state: a tree of arrays or of `jax.ShapeDtypeStruct`.
+        options: its `checkpoint_sharding_validation` and `sharding_tolerance` count.
+        params: a tree that must be split `ways` ways, within `sharding_tolerance`.
+        ways: over how many devices each copy of `params` should be spread.
+
+    Raises:
+        UsageError: with all findings at once.
     """
     options = options or Options()
     channel = Channel(options.checkpoint_timeout_seconds)
     with channel.preparing("validating shardings"):
-        flat = tree.flatten(state)
+        flat = tree.flatten({STATE: state})
         findings = []
         if params is not None and options.checkpoint_sharding_validation != "skip":
-            findings = _imbalance(tree.flatten(params), ways, options.sharding_tolerance)
+            findings = _imbalance(tree.flatten({STATE: params}), ways, options.sharding_tolerance)
     validate(channel, flat, options, findings=findings)
 
 
 def validate(
     channel: Channel,
-    flat: FlatTree,
+    flat: FlatTrees,
     options: Options,
     step: int | None = None,
     findings: list[str] | None = None,
+    items: Sequence[str] = (),
 ) -> None:
-    """With a `step`, the tree is about to be saved as that step, and its values are compared too."""
+    """With a `step`, the trees are about to be saved as that step with `items`, and values are compared
+    too."""
     level = options.checkpoint_sharding_validation
     table: dict[str, str] = {}
 
     def inspect(progress: Progress) -> dict[str, Any]:
         if channel.process_count > 1:
             table.update(_table(flat, channel.members, level != "skip", step))
+            table["(the items and iterators)"] = ", ".join(sorted(items))
         return {
             "findings": (findings or []) + (list(_misfits(flat)) if level != "skip" else []),
-            "digest": zarr.checksum(json.dumps(table).encode()),
+            "digest": checksum(json.dumps(table).encode()),
             "replicas": _replica_checksums(flat, progress) if level == "full" and step is not None else [],
         }
 
@@ -83,30 +97,22 @@ def validate(
         raise UsageError(f"{headline}:{listing(report, _MOST_FINDINGS)}")
 
 
-@functools.lru_cache(maxsize=4096)
-def _shard_shape(sharding: Any, shape: Shape) -> Shape | None:
-    try:
-        return sharding.shard_shape(shape)
-    except (ValueError, IndexError, AssertionError):
-        return None
-
-
-def _misfits(flat: FlatTree) -> Iterator[str]:
+def _misfits(flat: FlatTrees) -> Iterator[str]:
     for leaf, value in zip(flat.leaves, flat.values, strict=True):
         sharding = getattr(value, "sharding", None)
-        if sharding is not None and _shard_shape(sharding, value.shape) is None:
-            spec, mesh = snapshot.describe_sharding(sharding), dict(sharding.mesh.shape)
-            yield f"{leaf.path}: {leaf.type_name} cannot be split evenly as {spec} on the mesh {mesh}"
+        if sharding is not None and shard_shape(sharding, value.shape) is None:
+            spec, mesh = describe_sharding(sharding), dict(sharding.mesh.shape)
+            yield f"{leaf.label}: {leaf.type_name} cannot be split evenly as {spec} on the mesh {mesh}"
 
 
-def _imbalance(params: FlatTree, ways: int, tolerance: float) -> list[str]:
+def _imbalance(params: FlatTrees, ways: int, tolerance: float) -> list[str]:
     total, excess = 0, {}
     for leaf, value in zip(params.leaves, params.values, strict=True):
         if leaf.has_chunks:
             sharding = getattr(value, "sharding", None)
-            shard = (sharding and _shard_shape(sharding, value.shape)) or leaf.shape
+            shard = (sharding and shard_shape(sharding, value.shape)) or leaf.shape
             total += math.prod(leaf.shape)
-            excess[f"{leaf.path} {leaf.type_name}"] = math.prod(shard) - math.prod(leaf.shape) / ways
+            excess[f"{leaf.label} {leaf.type_name}"] = math.prod(shard) - math.prod(leaf.shape) / ways
     surplus = sum(excess.values()) * ways / max(total, 1)
     if surplus <= tolerance + 1e-9:
         return []
@@ -119,31 +125,31 @@ def _imbalance(params: FlatTree, ways: int, tolerance: float) -> list[str]:
     ]
 
 
-def _table(flat: FlatTree, members: Group, with_layout: bool, step: int | None) -> dict[str, str]:
+def _table(flat: FlatTrees, members: Group, with_layout: bool, step: int | None) -> dict[str, str]:
     """What must be equal on all processes, by path."""
     table = {} if step is None else {"(the step number)": str(step)}
-    values = flat.values if step is None else snapshot.raw_values(flat)
+    values = flat.values if step is None else tree.raw_values(flat)
     for leaf, value in zip(flat.leaves, values, strict=True):
-        if not snapshot.is_global(value, members):
+        if not is_global(value, members):
             if step is not None and not isinstance(value, Deferred):  # only one copy will be stored
-                table[leaf.path] = _host_value(leaf, value)
+                table[leaf.label] = _host_value(leaf, value)
             elif with_layout and leaf.has_chunks:
-                table[leaf.path] = leaf.type_name
+                table[leaf.label] = leaf.type_name
         elif with_layout:
-            fits = _shard_shape(value.sharding, value.shape) is not None
+            fits = shard_shape(value.sharding, value.shape) is not None
             devices = (
                 f" (device order {placement(value.sharding, len(value.shape)).digest:08x})" if fits else ""
             )
-            table[leaf.path] = f"{leaf.type_name} as {snapshot.describe_sharding(value.sharding)}{devices}"
+            table[leaf.label] = f"{leaf.type_name} as {describe_sharding(value.sharding)}{devices}"
     return table
 
 
 def _host_value(leaf: tree.Leaf, value: Any) -> str:
     if leaf.text is not None:
-        return f"{leaf.text[:40]!r} (checksum {zarr.checksum(ascii(leaf.text).encode()):08x})"
+        return f"{leaf.text[:40]!r} (checksum {checksum(ascii(leaf.text).encode()):08x})"
     array = np.asarray(value, leaf.numpy_dtype)
     shown = f" {array}" if array.ndim == 0 else ""
-    return f"host-local {leaf.type_name}{shown} (checksum {zarr.checksum(array):08x})"
+    return f"host-local {leaf.type_name}{shown} (checksum {checksum(array):08x})"
 
 
 def _disagreements(versions: list[list[int]], tables: list[Any]) -> list[str]:
@@ -158,24 +164,24 @@ def _disagreements(versions: list[list[int]], tables: list[Any]) -> list[str]:
     return found or ["The processes hold the same leaves, but in different orders."]
 
 
-def _replica_checksums(flat: FlatTree, progress: Progress) -> list[tuple[str, str, int, int]]:
+def _replica_checksums(flat: FlatTrees, progress: Progress) -> list[tuple[str, str, int, int]]:
     """(path, cell, device id, checksum) for each local shard that has a replica."""
     rows = []
-    for leaf, value in zip(flat.leaves, snapshot.raw_values(flat), strict=True):
+    for leaf, value in zip(flat.leaves, tree.raw_values(flat), strict=True):
         if isinstance(value, jax.Array):
             place = placement(value.sharding, value.ndim)
             if place.tiling.holders.size < len(place.cell_of):
                 for shard in value.addressable_shards:
                     cell = str(list(place.cell_of[shard.device]))
-                    rows.append((leaf.path, cell, shard.device.id, zarr.checksum(np.asarray(shard.data))))
+                    rows.append((leaf.label, cell, shard.device.id, checksum(np.asarray(shard.data))))
                 progress.advance()
     return rows
 
 
 def _divergences(rows: list[Any]) -> list[str]:
     copies: dict[tuple[str, str], dict[int, list[int]]] = collections.defaultdict(dict)
-    for path, cell, device, checksum in rows:
-        copies[path, cell].setdefault(checksum, []).append(device)
+    for path, cell, device, crc in rows:
+        copies[path, cell].setdefault(crc, []).append(device)
     found = []
     for (path, cell), versions in copies.items():
         if len(versions) > 1:

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from .tree import Shape
@@ -60,6 +61,8 @@ class Placement:
     """By device."""
     shard_of: Mapping[Index, int]
     """For this process's cells, an argument for `addressable_data`, which is far cheaper than a `Shard`."""
+    local_cells: Mapping[Any, Index]
+    """By device, for this process's devices in the order of their shards."""
     digest: int
     """Equal on two processes if they put the same cells on the same devices."""
 
@@ -80,7 +83,36 @@ def placement(sharding: Any, rank: int) -> Placement:
     local = sharding.addressable_devices_indices_map(probe)
     shard_of = {cell_of[device]: number for number, device in enumerate(local)}
     digest = zlib.crc32(repr(sorted((device.id, cell) for device, cell in cell_of.items())).encode())
-    return Placement(Tiling.of(tuple(size // width for width in shard), holders), cell_of, shard_of, digest)
+    tiling = Tiling.of(tuple(size // width for width in shard), holders)
+    return Placement(tiling, cell_of, shard_of, {device: cell_of[device] for device in local}, digest)
+
+
+def is_global(value: Any, members: Group) -> bool:
+    """Whether processes hold parts of this value, rather than each its own copy of the whole."""
+    return spans(getattr(value, "sharding", None), members)
+
+
+def spans(sharding: Any, members: Group) -> bool:
+    """Whether a sharding spreads one array over the job. In a job of one process, any does."""
+    return isinstance(sharding, jax.sharding.Sharding) and (
+        len(members) == 1 or not sharding.is_fully_addressable
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def describe_sharding(sharding: Any) -> str:
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return f"P({', '.join(map(repr, sharding.spec))})"
+    return "one device" if sharding.num_devices == 1 else type(sharding).__name__
+
+
+@functools.lru_cache(maxsize=4096)
+def shard_shape(sharding: Any, shape: Shape) -> Shape | None:
+    """None if the sharding does not split this shape evenly."""
+    try:
+        return sharding.shard_shape(shape)
+    except (ValueError, IndexError, AssertionError):
+        return None
 
 
 @functools.lru_cache(maxsize=256)

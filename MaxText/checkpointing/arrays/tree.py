@@ -1,9 +1,10 @@
-"""A state as a flat list of described leaves, and the difference between two such lists."""
+"""A state as a flat list of described leaves."""
 
 import dataclasses
 import enum
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,11 @@ from ...runtime.errors import UsageError, listing
 
 Shape = tuple[int, ...]
 Keys = tuple[str | int, ...]
+
+STATE = "items"
+"""The name of the item that holds the state, as in MaxText."""
+STATE_NAMES = (STATE, "state", "default", "pytree")
+"""What other writers call that item, in order of preference."""
 
 DTYPES = frozenset(
     "bool int2 int4 int8 int16 int32 int64 uint2 uint4 uint8 uint16 uint32 uint64 bfloat16 float16 float32 "  # noqa: SIM905
@@ -42,7 +48,15 @@ class Kind(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Deferred:
-    """An array to save that is produced only when its turn comes, so that a conversion can stream."""
+    """An array to save that is produced only when its turn comes, so that a conversion can stream.
+
+        manager.save(0, {"w": Deferred((4096, 4096), np.float32, lambda: np.load("w.npy"))})
+
+    Attributes:
+        shape: the shape that `load` will return.
+        dtype: its type.
+        load: called once, on a background thread of each process that writes a part of the array.
+    """
 
     shape: Shape
     dtype: Any
@@ -65,6 +79,10 @@ class Leaf:
     chunk_shape: Shape = ()
     sharding: str = ""
     """For people: how it was sharded when it was saved."""
+    weak_type: bool | None = None
+    """Whether it promotes as a Python number does. None in format 1 and in other writers' steps."""
+    item: str = STATE
+    """The name of the tree that it belongs to."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -74,6 +92,11 @@ class Leaf:
     @property
     def path(self) -> str:
         return "/".join(map(str, self.keys))
+
+    @property
+    def label(self) -> str:
+        """Its path for messages, which names any item but the state."""
+        return self.path if self.item in STATE_NAMES else f"{self.item}/{self.path}"
 
     @property
     def has_chunks(self) -> bool:
@@ -91,7 +114,7 @@ class Leaf:
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * self.numpy_dtype.itemsize
 
-    @property
+    @functools.cached_property
     def chunk_grid(self) -> Shape:
         return grid_of(self.shape, self.chunk_shape)
 
@@ -106,33 +129,69 @@ class Leaf:
 
 
 @dataclasses.dataclass(frozen=True)
-class FlatTree:
+class FlatTrees:
+    """The leaves of one or more named trees, in one list, with their values."""
+
     leaves: list[Leaf]
     values: list[Any]
-    structure: Any
+    structures: dict[str, Any]
 
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves)
 
+    def unflatten(self, values: Iterable[Any]) -> dict[str, Any]:
+        """The trees by name, with other values."""
+        remaining = iter(values)
+        return {
+            item: structure.unflatten(itertools.islice(remaining, structure.num_leaves))
+            for item, structure in self.structures.items()
+        }
 
-def flatten(tree: Any) -> FlatTree:
-    """Describes every leaf of a state or template, and refuses by path what could not be stored."""
-    entries, structure = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_empty)
-    if len(entries) == 1 and not entries[0][0]:
-        raise UsageError('The state must be a container with something in it, such as {"value": value}.')
-    leaves, problems = [], []
-    for path, value in entries:
-        keys = tuple(map(_key, path))
-        try:
-            # Equinox keeps activation functions among its leaves. They are code, and come from the template.
-            is_code = isinstance(path[-1], jax.tree_util.GetAttrKey) and _is_function(value)
-            leaves.append(_describe(keys, None if is_code else value))
-        except ValueError as problem:
-            problems.append(f"{'/'.join(map(str, keys))}: {problem}")
-    if problems := problems + name_problems(leaves):
+
+def flatten(trees: Mapping[str, Any]) -> FlatTrees:
+    """Describes every leaf of states or templates, and refuses by path what could not be stored."""
+    flat, problems = FlatTrees([], [], {}), []
+    for item, tree in trees.items():
+        entries, flat.structures[item] = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_empty)
+        if len(entries) == 1 and not entries[0][0]:
+            raise UsageError('The state must be a container with something in it, such as {"value": value}.')
+        leaves = []
+        for path, value in entries:
+            keys = tuple(map(_key, path))
+            try:
+                # Equinox keeps activation functions among its leaves. They are code, and come from the
+                # template.
+                is_code = isinstance(path[-1], jax.tree_util.GetAttrKey) and _is_function(value)
+                leaves.append(_describe(item, keys, None if is_code else value))
+            except ValueError as problem:
+                problems.append(f"{Leaf(keys, Kind.EMPTY, item=item).label}: {problem}")
+        problems += name_problems(leaves)
+        flat.leaves.extend(leaves)
+        flat.values.extend(value for _, value in entries)
+    if problems:
         raise UsageError(f"This state cannot be stored:{listing(problems)}")
-    return FlatTree(leaves, [value for _, value in entries], structure)
+    return flat
+
+
+def raw_values(flat: FlatTrees) -> list[Any]:
+    """The values to store: random keys as their data. Refuses what holds no value."""
+    problems = []
+    for leaf, value in zip(flat.leaves, flat.values, strict=True):
+        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+            problems.append(f"{leaf.label}: a {type(value).__name__} has a shape but no value")
+        elif isinstance(value, jax.Array) and value.is_deleted():
+            problems.append(f"{leaf.label}: this array was donated or deleted")
+        elif isinstance(value, jax.Array) and is_unreduced(value.sharding):
+            problems.append(f"{leaf.label}: its devices hold unreduced partial sums; reduce them first")
+    if problems:
+        raise UsageError(f"This state cannot be stored:{listing(problems)}")
+    pairs = zip(flat.leaves, flat.values, strict=True)
+    return [jax.random.key_data(value) if leaf.key_impl else value for leaf, value in pairs]
+
+
+def is_unreduced(sharding: Any) -> bool:
+    return isinstance(sharding, jax.sharding.NamedSharding) and bool(sharding.spec.unreduced)
 
 
 def _is_empty(node: Any) -> bool:
@@ -155,22 +214,24 @@ def _key(entry: Any) -> str | int:
     return str(entry.name if isinstance(entry, jax.tree_util.GetAttrKey) else getattr(entry, "key", entry))
 
 
-def _describe(keys: Keys, value: Any) -> Leaf:
+def _describe(item: str, keys: Keys, value: Any) -> Leaf:
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         dtype, key_impl, key_shape = _element(value.dtype)
-        return Leaf(keys, Kind.ARRAY, (*value.shape, *key_shape), dtype, key_impl)
+        weak = not key_impl and value.weak_type
+        return Leaf(keys, Kind.ARRAY, (*value.shape, *key_shape), dtype, key_impl, weak_type=weak, item=item)
     if _is_empty(value):
-        return Leaf(keys, Kind.EMPTY, text=_EMPTY_NAMES.get(type(value), "None"))
+        return Leaf(keys, Kind.EMPTY, text=_EMPTY_NAMES.get(type(value), "None"), item=item)
     if isinstance(value, str):
-        return Leaf(keys, Kind.STRING, text=str.__str__(value))
+        return Leaf(keys, Kind.STRING, text=str.__str__(value), item=item)
     if isinstance(value, np.ndarray | np.generic | Deferred) and not isinstance(value, np.ma.MaskedArray):
         kind = Kind.SCALAR if isinstance(value, np.generic) else Kind.NUMPY
-        return Leaf(keys, kind, tuple(value.shape), _element(np.dtype(value.dtype))[0])
+        dtype = _element(np.dtype(value.dtype))[0]
+        return Leaf(keys, kind, tuple(value.shape), dtype, weak_type=False, item=item)
     if isinstance(value, int) and not -(2**63) <= value < 2**63:  # NumPy's generators have such state
-        return Leaf(keys, Kind.STRING, dtype="int64", text=str(value))
+        return Leaf(keys, Kind.STRING, dtype="int64", text=str(value), item=item)
     for python_type, dtype in PYTHON_DTYPES.items():
         if isinstance(value, python_type):
-            return Leaf(keys, Kind.SCALAR, (), dtype)
+            return Leaf(keys, Kind.SCALAR, (), dtype, weak_type=python_type is not bool, item=item)
     raise ValueError(f"a {type(value).__name__} is no array, number or string, nor a registered pytree")
 
 
@@ -192,7 +253,7 @@ def _element(dtype: Any) -> tuple[str, str | None, Shape]:
 
 
 def name_problems(leaves: Iterable[Leaf]) -> list[str]:
-    """Names that would collide in storage, or point outside their folder."""
+    """Names of one tree that would collide in storage, or point outside their folder."""
     named: dict[str, Leaf] = {}
     problems = []
     for leaf in leaves:
@@ -230,33 +291,3 @@ def nest(leaves: Sequence[Leaf], values: Sequence[Any]) -> Any:
 
 def is_python_scalar(value: Any) -> bool:
     return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
-
-
-def differences(stored: Mapping[str, Leaf], wanted: FlatTree, may_skip: Callable[[Leaf], bool]) -> list[str]:
-    """One aligned line for each leaf that is missing, extra, reshaped or retyped."""
-    have = {name: leaf for name, leaf in stored.items() if leaf.kind is not Kind.EMPTY}
-    rows = []
-    for leaf, value in zip(wanted.leaves, wanted.values, strict=True):
-        if leaf.kind is Kind.EMPTY:
-            continue
-        found = have.pop(leaf.name, None)
-        if found is None or not _fits(found, leaf, value):
-            rows.append((leaf.path, f"stored {found.type_name}" if found else "not stored", leaf.type_name))
-    rows += [(leaf.path, f"stored {leaf.type_name}", "") for leaf in have.values() if not may_skip(leaf)]
-    widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
-    return [
-        f"{path:<{widths[0]}}   {was:<{widths[1]}}   {f'wanted {want}' if want else 'not wanted'}"
-        for path, was, want in rows
-    ]
-
-
-def _fits(stored: Leaf, wanted: Leaf, value: Any) -> bool:
-    if (stored.shape, stored.dtype, stored.key_impl) == (wanted.shape, wanted.dtype, wanted.key_impl):
-        return stored.has_chunks == wanted.has_chunks or is_python_scalar(value)
-    # A Python number has no width. Flax starts `step` as one, and jit turns it into an int32.
-    widthless = is_python_scalar(value) or (stored.kind is Kind.SCALAR and getattr(value, "weak_type", False))
-    return widthless and stored.shape == wanted.shape == () and _family(stored) == _family(wanted)
-
-
-def _family(leaf: Leaf) -> str | None:
-    return next((family for family in ("int", "float", "complex", "bool") if family in leaf.dtype), None)

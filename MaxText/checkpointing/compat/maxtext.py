@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
+from ...runtime.storage import PathLike
 from ..manager.manager import CheckpointManager
 from ..options import Options
-from ..restoring.loading import PathLike, load
+from ..restoring.loading import load
 from ..restoring.step_reader import Adaptation
 
 

@@ -1,7 +1,11 @@
-"""Which launch may write to a run's folder: the newest.
+"""Which launch may write to a run's folder: the newest that has claimed it.
 
-Each launch writes a numbered record of its own and never another's, so the rule needs no lock and no
-conditional write, and a dead job holds nobody up. A writer looks for a newer record before every change.
+1. A launch draws a number above all in the folder, and marks it as taken. That disturbs nobody.
+2. Once it knows that it can go on, it claims the folder: it writes a record under its number.
+3. Before every change, and every few seconds, a writer looks for a record with a higher number.
+
+A launch writes only its own record, so the rule needs no lock and no conditional write, and a dead job holds
+nobody up.
 """
 
 import contextlib
@@ -20,12 +24,14 @@ from ...runtime.errors import SupersededError
 from ...runtime.storage import Location
 
 FOLDER = "_launches"
+TOKEN = "token"
+"""In a launch's scratch folder from step 1 to step 2. It holds the launch's id."""
 REFRESH_SECONDS = 4.0
 EXPIRY_SECONDS = 20.0
 _NAME = re.compile(r"[0-9]{8}\.[0-9a-f]{16}")
 
 Lineage = dict[str, int | None]
-"""The launches whose local steps lead to the run's present, each with the last such step (None: all)."""
+"""The launches whose local steps belong to the run's history, each with the last such step (None: all)."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +59,9 @@ def new_id() -> str:
 
 
 def newest_launch(run: Location) -> Launch | None:
+    """The last that claimed the folder."""
     names = _records(run)
     return _read(run / FOLDER / names[-1]) if names else None
-
-
-def scratch(record: Location) -> Location:
-    """A folder for a launch's trials, which the next launch clears."""
-    return record.parent / f"{record.name}.trial"
 
 
 def _records(run: Location) -> list[str]:
@@ -68,41 +70,57 @@ def _records(run: Location) -> list[str]:
 
 def _read(record: Location) -> Launch | None:
     try:
-        return Launch(**json.loads(record.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+        content = json.loads(record.read_bytes())
+        return Launch(**{field.name: content[field.name] for field in dataclasses.fields(Launch)})
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
         return None
 
 
 class Lease:
-    """Claims the folder. From then on it shows, in the background, that this launch is alive."""
+    """One launch's hold on a run's folder. Creating it is step 1."""
 
-    def __init__(
-        self, run: Location, launch_id: str, find_run_id: Callable[[], str | None] = lambda: None
-    ) -> None:
-        """The run's id is the previous launch's; failing that, what `find_run_id` gives, or a new one."""
-        earlier = _records(run)
-        last = _read(run / FOLDER / earlier[-1]) if earlier else None
-        number = int(earlier[-1][:8]) + 1 if earlier else 1
-        self._run = run
-        self.record = run / FOLDER / f"{number:08d}.{launch_id}"
-        self._writing = threading.Lock()
-        self._ended = threading.Event()
+    def __init__(self, run: Location) -> None:
+        taken = [int(name[:8]) for name in (run / FOLDER).children() if _NAME.match(name)]
+        self.launch_id, self._run, self._started = new_id(), run, time.time()
+        self._record = run / FOLDER / f"{max(taken, default=0) + 1:08d}.{self.launch_id}"
+        self.scratch = self._record.parent / f"{self._record.name}.trial"
+        """For trials before the claim."""
+
+        self.launch: Launch | None = None
+        self._writing, self._ended = threading.Lock(), threading.Event()
         self._lost: SupersededError | None = None
+        try:
+            (self.scratch / TOKEN).write_bytes(self.launch_id.encode())
+        except OSError:
+            self.release()
+            raise
+
+    def claim(self, find_run_id: Callable[[], str | None] = lambda: None) -> Launch:
+        """Step 2.
+
+        The run's id is the previous launch's; failing that, what `find_run_id` gives, or a new one.
+        """
+        self.check()
+        last = newest_launch(self._run)
         run_id, lineage = (last.run_id, last.lineage) if last else (find_run_id() or new_id(), {})
-        self.launch = Launch(
-            launch_id, run_id, socket.gethostname(), os.getpid(), time.time(), 0, False, lineage
+        launch = Launch(
+            self.launch_id, run_id, socket.gethostname(), os.getpid(), self._started, 0, False, lineage
         )
-        self._update()
-        for name in self.record.parent.children():  # earlier records, and what lies beside them
-            if _NAME.match(name) and name < self.record.name:
+        self._write(launch)
+        for name in self._record.parent.children():  # earlier records, and what lies beside them
+            if name == self.scratch.name or (_NAME.match(name) and name < self._record.name):
                 with contextlib.suppress(OSError):
-                    (self.record.parent / name).remove()
-        threads.submit(self._refresh)
+                    (self._record.parent / name).remove()
+        threads.start_service("renewing the lease", self._renew)
+        return launch
 
     def check(self) -> None:
-        """Asks storage whether this is still the newest launch."""
-        if newer := [name for name in _records(self._run) if name > self.record.name]:
-            winner = _read(self.record.parent / newer[-1]) or f"launch {newer[-1][9:]}"
+        """Step 3."""
+        records, mine = _records(self._run), self._record.name
+        # If our record is gone, someone has removed the folder, and a later launch has begun to count anew.
+        replaced = self.launch is not None and mine not in records
+        if rivals := [name for name in records if name > mine or replaced]:
+            winner = _read(self._record.parent / rivals[-1]) or f"launch {rivals[-1][9:]}"
             self._lost = SupersededError(
                 f"A newer {winner} has taken over {self._run}, so this job stops. To run both, give each "
                 "its own run_name or checkpoint_dir."
@@ -115,24 +133,28 @@ class Lease:
             raise self._lost
 
     def set_lineage(self, lineage: Lineage) -> None:
-        if lineage != self.launch.lineage:
+        if self.launch and lineage != self.launch.lineage:
             self._update(lineage=lineage)
 
     def release(self) -> None:
         """The record stays, so that an older job that wakes up later still finds it."""
         self._ended.set()
-        if not self._lost:
-            with contextlib.suppress(OSError, TimeoutError):  # it expires anyway
-                threads.submit(lambda: self._update(ended=True)).result(REFRESH_SECONDS)
+        end = (lambda: self._update(ended=True)) if self.launch else self.scratch.remove
+        with contextlib.suppress(OSError, TimeoutError, SupersededError):  # it expires anyway
+            threads.start("ending the lease", end).result(REFRESH_SECONDS)
 
     def _update(self, **changes: object) -> None:
         with self._writing:
-            launch = dataclasses.replace(self.launch, refreshed=time.time(), **changes)  # type: ignore[arg-type]
-            self.record.write_bytes(json.dumps(vars(launch)).encode())
-            self.launch = launch
+            assert self.launch
+            self.check()  # or a record that was removed would come back, above its successor's
+            self._write(dataclasses.replace(self.launch, **changes))  # type: ignore[arg-type]
 
-    def _refresh(self) -> None:
+    def _write(self, launch: Launch) -> None:
+        launch = dataclasses.replace(launch, refreshed=time.time())
+        self._record.write_bytes(json.dumps(vars(launch)).encode())
+        self.launch = launch
+
+    def _renew(self) -> None:
         while not self._lost and not self._ended.wait(REFRESH_SECONDS):
             with contextlib.suppress(OSError, SupersededError):  # the next save reports either
-                self.check()
                 self._update()

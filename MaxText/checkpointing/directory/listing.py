@@ -1,36 +1,41 @@
-"""The step folders of a run: which count, and how one is committed, deleted or set aside.
-
-On a disk a step is written under a temporary name and renamed. Where folders cannot be renamed it is written
-in place, between a note that says "unfinished" and Orbax's commit marker. Either way our own leftovers can
-be told from everything else, and nothing else is ever cleared away.
-"""
+"""What a run's folder holds: its steps, whoever wrote and named them, and what only looks like one."""
 
 import dataclasses
 import enum
 import json
 import re
-import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Iterable
 
-from ...runtime.agreement import Progress
 from ...runtime.bounded_io import for_each
-from ...runtime.storage import DiskLocation, Location
-from ..format import manifest
-from ..format import orbax_metadata as orbax_format
-from ..format.orbax_metadata import MARKER
+from ...runtime.storage import Location
+from ..arrays.checksums import checksum
+from ..arrays.tree import STATE_NAMES
+from ..format import manifest, ocdbt_writer
+from ..format.orbax_metadata import MARKER, STEP_METADATA, TREE_METADATA
 
 SET_ASIDE = "set_aside"
-_NOTE = "_UNFINISHED"
+NOTE = "_UNFINISHED"
+"""In a folder that is being written or erased in place. It holds the id of the launch that does so."""
 _TEMPORARY = ".orbax-checkpoint-tmp"  # stock Orbax ignores such folders
-_OUR_TEMPORARY = f"{_TEMPORARY}-maxtext-"
-_NAME = re.compile(rf"(0|[1-9][0-9]*)({re.escape(_TEMPORARY)}.*)?")
+OUR_TEMPORARY = f"{_TEMPORARY}-maxtext-"
+
+_USUAL_PREFIX = r"(?i:(?:\w+[_.-])??(?:checkpoint|ckpt|chkpt|step|iter|iteration)[_.=-]?)"
+_NAME = re.compile(rf"({_USUAL_PREFIX}|.+[_-]|)([0-9]+)({re.escape(_TEMPORARY)}.*)?")
+_WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|ckpt|distcp|npz|msgpack|pkl|eqx|h5|index)")
+_NAMED_AS_CHECKPOINT = re.compile(
+    rf"{_USUAL_PREFIX}[0-9].*|(?i:checkpoints?|ckpts?|latest|last)(\..*)?|.*[0-9]\.\w+"
+)
+_TREE_FILES = {TREE_METADATA, ocdbt_writer.MANIFEST, "checkpoint", ".zarray", "zarr.json"}
 
 
 class State(enum.StrEnum):
     COMMITTED = "committed"
     UNFINISHED = "unfinished"
     SET_ASIDE = "set aside"
+    EMPTY = "empty"
+    """It holds no file: a cleaner has purged a step, or someone has made the folder."""
+    DANGLING = "a link to nowhere"
+    OTHER = "not a step"
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -41,14 +46,49 @@ class StepFolder:
     ours: bool
 
 
-def scan(run: Location) -> list[StepFolder]:
-    """The run's steps, finished or not, oldest first."""
-    found = [match for name in run.children() if (match := _NAME.fullmatch(name))]
-    return sorted(for_each(found, lambda match: examine(run / match[0], int(match[1]))))
+@dataclasses.dataclass(frozen=True)
+class StepNames:
+    """How a writer names its steps: `100`, or with Orbax's options `checkpoint_100` or `000100`."""
+
+    prefix: str = ""
+    width: int = 0
+
+    def of(self, step: int) -> str:
+        return f"{self.prefix}{step:0{self.width}d}"
 
 
-def committed_steps(run: Location) -> list[int]:
-    return [folder.step for folder in scan(run) if folder.state is State.COMMITTED]
+def number_in(name: str) -> int | None:
+    """The step that a folder's name stands for."""
+    return int(found[2]) if (found := _NAME.fullmatch(name)) else None
+
+
+def scan(run: Location, names: StepNames | None = None, skip: Iterable[str] = ()) -> list[StepFolder]:
+    """The run's numbered folders, but for those to `skip`, oldest first.
+
+    With a writer's `names`, and no other prefix, its steps count. So do those with no prefix or a usual one,
+    unless the writer has a prefix itself. Steps with any other prefix, such as `best_100`, count only if
+    there are no others; and so do copies of our own steps that someone has given a prefix.
+    """
+    own, skip = (names or StepNames()).prefix, set(skip)
+    numbered = [found for name in run.children() if name not in skip and (found := _NAME.fullmatch(name))]
+
+    def look(wanted: Iterable[re.Match[str]]) -> dict[StepFolder, str]:
+        return dict(for_each(wanted, lambda found: (examine(run / found[0], int(found[2])), found[1])))
+
+    usual = look(x for x in numbered if x[1] == own or (not own and re.fullmatch(_USUAL_PREFIX, x[1])))
+    counted = [folder for folder, prefix in usual.items() if prefix == own or not folder.ours]
+    if own or skip or any(folder.state is State.COMMITTED for folder in counted):
+        return sorted(counted)
+    every = usual | look(x for x in numbered if x[1] and not re.fullmatch(_USUAL_PREFIX, x[1]))
+    prefixes = {prefix for folder, prefix in every.items() if folder.state is State.COMMITTED}
+    others = {folder for folder, prefix in every.items() if prefixes == {prefix}}
+    return sorted({*counted, *others})
+
+
+def committed(folders: Iterable[StepFolder]) -> dict[int, StepFolder]:
+    """By step, oldest first. Of two with one number, ours or else the one with the shorter name counts."""
+    ranked = sorted(folders, key=lambda folder: (folder.step, folder.ours, -len(folder.location.name)))
+    return {folder.step: folder for folder in ranked if folder.state is State.COMMITTED}
 
 
 def scan_set_aside(run: Location) -> list[StepFolder]:
@@ -56,7 +96,8 @@ def scan_set_aside(run: Location) -> list[StepFolder]:
 
     def look(match: re.Match[str]) -> StepFolder:
         location = run / SET_ASIDE / match[0]
-        state = State.UNFINISHED if _NOTE in location.children() else State.SET_ASIDE
+        noted = any(name.startswith(NOTE) for name in location.children())
+        state = State.UNFINISHED if noted else State.SET_ASIDE
         return StepFolder(int(match[1]), location, state, ours=True)
 
     names = (
@@ -68,143 +109,88 @@ def scan_set_aside(run: Location) -> list[StepFolder]:
 def examine(location: Location, step: int) -> StepFolder:
     names = location.children()
     if is_unfinished(location, names):
-        ours = _NOTE in names or _OUR_TEMPORARY in location.name
+        ours = OUR_TEMPORARY in location.name or any(name.startswith(NOTE) for name in names)
         return StepFolder(step, location, State.UNFINISHED, ours)
     ours = manifest.FILE in names and not location.is_link  # a link leads to some other run's step
-    committed = manifest.FILE in names or MARKER in names or _committed_by_rename(location, names)
-    return StepFolder(step, location, State.COMMITTED if committed else State.UNFINISHED, ours)
+    return StepFolder(step, location, _state(location, names), ours)
 
 
 def is_unfinished(location: Location, names: list[str]) -> bool:
-    """Whether a folder with these contents says so itself."""
-    return _TEMPORARY in location.name or (_NOTE in names and MARKER not in names)
+    """Whether a folder with these contents says so itself. A kill may have left the note half written."""
+    noted = NOTE in names or (len(names) == 1 and names[0].startswith(NOTE))
+    return _TEMPORARY in location.name or (noted and MARKER not in names)
 
 
-def name_steps(steps: list[int]) -> str:
-    """For messages: the newest few."""
-    shown = ", ".join(map(str, steps[-12:]))
-    return f"steps {'..., ' * (len(steps) > 12)}{shown}" if steps else "no steps"
+def _state(location: Location, names: list[str]) -> State:
+    if manifest.FILE in names or MARKER in names:
+        return State.COMMITTED
+    if STEP_METADATA in names:
+        return State.COMMITTED if _has_commit_time(location) else State.UNFINISHED
+    if location.is_link and not location.exists():
+        return State.DANGLING
+    if location.is_file():
+        return State.OTHER
+    # Older Orbax leaves no marker on a disk, and so none in a copy of that step in a bucket.
+    if _TREE_FILES & set(names) or any(
+        _TREE_FILES & set((location / name).children()) for name in names[:16]
+    ):
+        return State.COMMITTED
+    if not location.files():
+        return State.EMPTY
+    # What a cleaner has left of a step counts, so that a restore reports its damage.
+    remains = {*STATE_NAMES, manifest.ITERATOR} & set(names)
+    return State.COMMITTED if any((location / name).children() for name in remains) else State.OTHER
 
 
-def _committed_by_rename(location: Location, names: list[str]) -> bool:
-    """Older Orbax leaves no marker on a disk, and so none in a copy of that step in a bucket."""
-    if orbax_format.STEP_METADATA not in names:
-        trees = (location / name for name in names if not location.is_bucket)
-        return any(orbax_format.TREE_METADATA in tree.children() for tree in trees)
+def _has_commit_time(location: Location) -> bool:
     try:
-        metadata = json.loads((location / orbax_format.STEP_METADATA).read_bytes())
-        return bool(metadata["commit_timestamp_nsecs"])
+        return bool(json.loads((location / STEP_METADATA).read_bytes())["commit_timestamp_nsecs"])
+    except FileNotFoundError:  # it is being deleted
+        return False
     except (ValueError, KeyError, TypeError):
         return True  # damaged, which a restore reports; to skip it would be to start afresh in silence
 
 
-@dataclasses.dataclass(frozen=True)
-class RunFolder:
-    """One launch's changes to a run's folder. Each leaves whole steps only, wherever it is killed."""
-
-    location: Location
-    launch_id: str
-    in_place: bool
-
-    def staging(self, step: int) -> Location:
-        """Where a step is written."""
-        return self.location / (str(step) if self.in_place else f"{step}{_OUR_TEMPORARY}{self.launch_id}")
-
-    def begin(self, step: int, progress: Progress) -> None:
-        target = self.location / str(step)
-        # What is there is an attempt that failed, or the last word of a job that we superseded.
-        if target.children() and target.files():
-            found = examine(target, step)
-            if found.ours and found.state is State.UNFINISHED:
-                self._erase(target, progress)
-            else:
-                self.set_aside(step, "replaced", progress)
-        if self.in_place:
-            (target / _NOTE).write_bytes(b"")
-        else:
-            self.staging(step).remove()
-            self.staging(step).make_folder()
-
-    def commit(self, step: int, guard: Callable[[], None]) -> None:
-        """Given synced files, syncs their folders and, if `guard` allows, makes the step count."""
-        staging = self.staging(step)
-        if isinstance(staging, DiskLocation):
-            for_each(staging.folders(), DiskLocation.sync)
-        if self.in_place:
-            guard()
-            (staging / MARKER).write_bytes(orbax_format.MARKER_TEXT)
-            (staging / _NOTE).remove_file()
-        else:
-            (staging / MARKER).write_bytes(orbax_format.MARKER_TEXT)
-            guard()  # from here on, a newer launch either finds the step whole or makes the rename fail
-            _rename(staging, self.location / str(step))
-
-    def discard(self, step: int, progress: Progress) -> None:
-        """Gives back the space of a step that was not committed."""
-        found = examine(self.staging(step), step)
-        if found.ours and found.state is State.UNFINISHED:
-            self._erase(found.location, progress)
-
-    def delete(self, step: int, progress: Progress) -> None:
-        self._retire(self.location / str(step), progress)
-
-    def set_aside(self, step: int, reason: str, progress: Progress) -> Location:
-        """Moves a step out of the run's sight, and returns where it is now."""
-        name = f"{step}.{reason}.{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}"
-        target = self.location / SET_ASIDE / name
-        self.move(self.location / str(step), target, progress)
-        return target
-
-    def move(self, source: Location, target: Location, progress: Progress) -> None:
-        if not self.in_place:
-            target.parent.make_folder()
-            _rename(source, target)
-            return
-        (target / _NOTE).write_bytes(b"")
-        names = source.files().keys() - {_NOTE}
-        for batch in (names - {MARKER}, names & {MARKER}):
-            for_each(batch, lambda name: (source / name).copy_to(target / name), progress)
-        (target / _NOTE).remove_file()
-        self._retire(source, progress)
-
-    def clear_leftovers(self, progress: Progress) -> list[StepFolder]:
-        """Removes what our killed launches left, and returns the committed steps."""
-        folders = scan(self.location)
-        for folder in folders + scan_set_aside(self.location):
-            if folder.ours and folder.state is State.UNFINISHED:
-                self._erase(folder.location, progress)
-        return [folder for folder in folders if folder.state is State.COMMITTED]
-
-    def _retire(self, folder: Location, progress: Progress) -> None:
-        """Erases a committed step, which first stops counting."""
-        if self.in_place and not folder.is_link:
-            (folder / _NOTE).write_bytes(b"")
-            (folder / MARKER).remove_file()
-        self._erase(folder, progress)
-
-    def _erase(self, folder: Location, progress: Progress) -> None:
-        if folder.is_link:
-            folder.remove_file()
-            return
-        if not self.in_place or (_OUR_TEMPORARY in folder.name and not folder.is_bucket):
-            # Under a new name first: the step stops counting at once, and a job that was still writing it
-            # cannot commit half of it.
-            number = folder.name.partition(".")[0]
-            doomed = self.location / f"{number}{_OUR_TEMPORARY}{uuid.uuid4().hex[:16]}"
-            try:
-                _rename(folder, doomed)
-            except FileNotFoundError:
-                return
-            except OSError:
-                if not self.in_place:
-                    raise
-            else:
-                folder = doomed
-        for_each(folder.files().keys() - {_NOTE}, lambda name: (folder / name).remove_file(), progress)
-        folder.remove()
+def lookalikes(run: Location) -> list[str]:
+    """For a folder with no step to resume from: whatever suggests that something was saved there all the
+    same."""
+    names = run.children()
+    if {manifest.FILE, manifest.TREE_FILE, STEP_METADATA, TREE_METADATA} & set(names):
+        return [f"{run} is itself a checkpoint; name the folder above it"]
+    found = for_each(names, lambda name: _lookalike(run / name))
+    damaged = [x.location for x in scan_set_aside(run) if ".damaged." in x.location.name]
+    return [*filter(None, found), *(f"{location} was set aside as damaged" for location in damaged)]
 
 
-def _rename(source: Location, target: Location) -> None:
-    assert isinstance(source, DiskLocation)
-    assert isinstance(target, DiskLocation)
-    source.rename(target)
+def _lookalike(location: Location) -> str | None:
+    name, numbered = location.name, _NAME.fullmatch(location.name)
+    if not (numbered or _NAMED_AS_CHECKPOINT.fullmatch(name)):
+        return None
+    state = examine(location, 0).state
+    if state is State.COMMITTED:
+        return f"{location} is a checkpoint, but not named as this run's steps are"
+    # Any folder of the user's may have a number at its end, so these need a name that a step could have.
+    as_step = numbered and (not numbered[1] or re.fullmatch(_USUAL_PREFIX, numbered[1]))
+    if state is State.DANGLING or (state is State.EMPTY and as_step):
+        return f"{location} is {state}" + "; a cleaner may have purged its files" * (state is State.EMPTY)
+    if state is not State.OTHER:
+        return None
+    if not numbered and committed(scan(location)):
+        return f"{location} holds steps; name that folder"
+    weights = any(map(_WEIGHTS.fullmatch, (name, *location.children())))
+    if weights or (as_step and numbered and numbered[1] and location.is_file()):
+        return f"{location} is in a format that cannot be resumed from"
+    return None
+
+
+def identity(folder: StepFolder) -> str:
+    """Tells two steps of one number apart, other writers' too: this file holds the time of the save."""
+    file = folder.location / STEP_METADATA
+    return f"{folder.step}:{checksum(file.read_bytes() if file.exists() else b''):08x}"
+
+
+def name_steps(steps: Iterable[int]) -> str:
+    """For messages: the newest few."""
+    steps = sorted(steps)
+    shown = ", ".join(map(str, steps[-12:]))
+    return f"steps {'..., ' * (len(steps) > 12)}{shown}" if steps else "no steps"

@@ -1,22 +1,33 @@
-"""The manifest: what a step holds, where it came from, and the checksums of its small files."""
+"""The manifest: what a step holds, where it came from, and the checksums of its other small files.
+
+The names in the file are those in the tables below, whatever the attributes are called. A field that this
+release does not know is ignored, and is never damage; a change that readers must understand takes a new
+version.
+"""
 
 import dataclasses
+import enum
 import json
 import math
 import os
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from ...runtime.errors import DamageError, UsageError
-from ...runtime.gc_pause import collector_paused
+from ...runtime.gc_pause import gc_paused
 from ..arrays import tree
-from ..arrays.tree import Kind, Leaf
-from . import zarr
+from ..arrays.checksums import checksum
+from ..arrays.tree import STATE, Kind, Leaf
 
 FILE = "_MANIFEST.json"
-FORMAT_VERSION = 1
+TREE_FILE = "_TREE.json"
+"""In each tree's folder: the manifest narrowed to that tree, since people copy such a folder alone."""
+FORMAT_VERSION = 2
+ITERATOR = "iter"
+"""The name of the item that holds the data position, as in MaxText."""
 
-# Metadata that claims more than this is refused before anything is allocated.
+# Metadata that claims more than this is refused before anything is allocated, and so it is never written.
 MAX_FILE_BYTES = 2**30
 MAX_RANK = 32
 MAX_ARRAY_BYTES = 2**44
@@ -26,9 +37,52 @@ MAX_CHUNKS = 2**24
 _CHECKSUM = re.compile(rb'"crc32c": "([0-9a-f]{8})"')
 _BLANK = b"00000000"
 
+_FIELDS = {  # the name in the file: the attribute
+    "step": "step",
+    "time": "time",
+    "run_id": "run_id",
+    "launch_id": "launch_id",
+    "resumed_from": "resumed_from",
+    "previous_step": "previous_step",
+    "previous_identity": "previous_identity",
+    "metrics": "metrics",
+    "metadata": "metadata",
+    "config": "config",
+    "layout": "layout",
+    "mesh": "mesh",
+    "process_count": "process_count",
+    "versions": "versions",
+    "use_ocdbt": "use_ocdbt",
+    "compressed": "compressed",
+    "files": "files",
+    "chunk_files": "chunk_files",
+}
+
+
+class ItemKind(enum.StrEnum):
+    TREE = "tree"
+    ARRAY = "array"
+    """One array, stored as a tree of one leaf."""
+    JSON = "json"
+    ITERATOR = "iterator"
+    FILES = "files"
+
+
+class Item(NamedTuple):
+    """One of a step's named parts. Each has a folder of its name."""
+
+    kind: ItemKind
+    handler: str | None = None
+    """The class that stock Orbax reads it with, if that is not the usual one for its kind."""
+
+    @property
+    def has_leaves(self) -> bool:
+        return self.kind in (ItemKind.TREE, ItemKind.ARRAY)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
+    format_version: int = FORMAT_VERSION
     step: int
     time: float
     run_id: str
@@ -36,9 +90,13 @@ class Manifest:
     resumed_from: int | None = None
     previous_step: int | None = None
     """The newest step in the checkpoint folder when this one was taken."""
+    previous_identity: str | None = None
+    """Tells that step from any other of its number."""
     metrics: dict[str, Any] | None = None
     metadata: Any = None
     config: dict[str, Any] | None = None
+    layout: Literal["native", "orbax"] = "native"
+    """Whose layout the state has: that of a program written for this package, or of one written for Orbax."""
     mesh: dict[str, int] | None = None
     process_count: int = 1
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -47,48 +105,107 @@ class Manifest:
     files: dict[str, int] = dataclasses.field(default_factory=dict)
     """The CRC-32C of every file that holds no chunks, by its path in the step."""
     chunk_files: dict[str, int] = dataclasses.field(default_factory=dict)
-    """Without OCDBT: the CRC-32C that each chunk ends in, so that one from another save is noticed."""
+    """Only in format 1 without OCDBT: the CRC-32C of each chunk, by its key."""
+    items: dict[str, Item] = dataclasses.field(default_factory=lambda: {STATE: Item(ItemKind.TREE)})
     leaves: list[Leaf] = dataclasses.field(default_factory=list)
+    """Of all its trees."""
 
-    @collector_paused()
+    def narrowed(self, item: str) -> "Manifest":
+        return dataclasses.replace(
+            self,
+            metadata=None,
+            files={path: crc for path, crc in self.files.items() if path.startswith(f"{item}/")},
+            items={item: self.items[item]},
+            leaves=[leaf for leaf in self.leaves if leaf.item == item],
+        )
+
+    @gc_paused()
     def encode(self) -> bytes:
         """JSON, whose "crc32c" is that of the whole file with zeros in its place."""
-        fields = [field.name for field in dataclasses.fields(Leaf)]
-        leaves = [{name: getattr(leaf, name) for name in fields} for leaf in self.leaves]
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "crc32c": _BLANK.decode(),
-            **vars(self),
-            "leaves": leaves,
+            **{name: getattr(self, attribute) for name, attribute in _FIELDS.items()},
+            "items": {
+                name: {"kind": item.kind, "handler": item.handler} for name, item in self.items.items()
+            },
+            "leaves": [_leaf_to_json(leaf) for leaf in self.leaves],
         }
         blank = json.dumps(content).encode()
-        return blank.replace(_BLANK, b"%08x" % zarr.checksum(blank), 1)
+        return blank.replace(_BLANK, b"%08x" % checksum(blank), 1)
 
     @classmethod
     def decode(cls, data: bytes, where: object) -> "Manifest":
         try:
             content = json.loads(data)
-            version = content.pop("format_version")
-            if version > FORMAT_VERSION:
+            if (version := content["format_version"]) > FORMAT_VERSION:
                 raise UsageError(
                     f"{where} has format version {version}, and this release reads up to version "
                     f"{FORMAT_VERSION}. Upgrade maxtext-checkpointing."
                 )
-            found = _CHECKSUM.search(data)
-            if not found or int(found[1], 16) != zarr.checksum(data.replace(found[1], _BLANK, 1)):
+            if not _is_sealed(data) and not _is_sealed_but_for_additions(content):
                 raise ValueError("its checksum does not match")
-            del content["crc32c"]
-            manifest = cls(**{**content, "leaves": [_leaf(**entry) for entry in content["leaves"]]})
-            if outside := [path for path in manifest.files if not is_inside(path)]:
+            manifest = cls(
+                format_version=version,
+                **{attribute: content[name] for name, attribute in _FIELDS.items() if name in content},
+                items=_items_from_json(content),
+                leaves=[_leaf_from_json(entry) for entry in content["leaves"]],
+            )
+            if outside := [path for path in (*manifest.files, *manifest.items) if not is_inside(path)]:
                 raise ValueError(f"it names {outside[0]!r}, which is outside the step")
             check_limits(manifest.leaves)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise DamageError(f"{FILE}: {error}") from error
+            raise DamageError(str(error)) from error
         return manifest
 
 
-def _leaf(keys: list[Any], kind: str, shape: list[int], chunk_shape: list[int], **rest: Any) -> Leaf:
-    return Leaf(tuple(keys), Kind(kind), tuple(shape), chunk_shape=tuple(chunk_shape), **rest)
+def _is_sealed(data: bytes) -> bool:
+    found = _CHECKSUM.search(data)
+    return found is not None and int(found[1], 16) == checksum(data.replace(found[1], _BLANK, 1))
+
+
+def _is_sealed_but_for_additions(content: dict[str, Any]) -> bool:
+    """Someone who adds a note to the file does not renew its checksum."""
+    ours = {"format_version", "crc32c", "items", "leaves", *_FIELDS}
+    known = {name: value for name, value in content.items() if name in ours}
+    return len(known) < len(content) and _is_sealed(json.dumps(known).encode())
+
+
+def _items_from_json(content: Mapping[str, Any]) -> dict[str, Item]:
+    if content["format_version"] == 1:
+        position = {ITERATOR: Item(ItemKind.ITERATOR)} if f"{ITERATOR}/metadata" in content["files"] else {}
+        return {STATE: Item(ItemKind.TREE), **position}
+    return {name: Item(ItemKind(entry["kind"]), entry["handler"]) for name, entry in content["items"].items()}
+
+
+def _leaf_to_json(leaf: Leaf) -> dict[str, Any]:
+    return {
+        "item": leaf.item,
+        "keys": leaf.keys,
+        "kind": leaf.kind,
+        "shape": leaf.shape,
+        "dtype": leaf.dtype,
+        "weak_type": leaf.weak_type,
+        "key_impl": leaf.key_impl,
+        "text": leaf.text,
+        "chunk_shape": leaf.chunk_shape,
+        "sharding": leaf.sharding,
+    }
+
+
+def _leaf_from_json(entry: Mapping[str, Any]) -> Leaf:
+    return Leaf(
+        item=entry.get("item", STATE),
+        keys=tuple(entry["keys"]),
+        kind=Kind(entry["kind"]),
+        shape=tuple(entry["shape"]),
+        dtype=entry["dtype"],
+        weak_type=entry.get("weak_type"),
+        key_impl=entry["key_impl"],
+        text=entry["text"],
+        chunk_shape=tuple(entry["chunk_shape"]),
+        sharding=entry["sharding"],
+    )
 
 
 def is_inside(path: str) -> bool:
@@ -98,11 +215,19 @@ def is_inside(path: str) -> bool:
 
 def check_limits(leaves: list[Leaf]) -> None:
     """Raises `ValueError` for names or sizes that no real checkpoint has."""
-    if problems := tree.name_problems(leaves):
-        raise ValueError(problems[0])
-    distinct = {(leaf.shape, leaf.chunk_shape, leaf.dtype): leaf for leaf in leaves if leaf.has_chunks}
-    for leaf in distinct.values():
-        plausible = (
+    for item in {leaf.item for leaf in leaves}:
+        if problems := tree.name_problems(leaf for leaf in leaves if leaf.item == item):
+            raise ValueError(problems[0])
+    if beyond := beyond_limits(leaves):
+        leaf = beyond[0]
+        raise ValueError(f"{leaf.label} claims to be {leaf.type_name} in chunks of {list(leaf.chunk_shape)}")
+
+
+def beyond_limits(leaves: list[Leaf]) -> list[Leaf]:
+    """One leaf for each shape that no reader would accept."""
+
+    def is_plausible(leaf: Leaf) -> bool:
+        return (
             leaf.dtype in tree.DTYPES
             and len(leaf.shape) == len(leaf.chunk_shape) <= MAX_RANK
             and all(isinstance(size, int) and size >= 0 for size in leaf.shape)
@@ -111,7 +236,6 @@ def check_limits(leaves: list[Leaf]) -> None:
             and leaf.chunk_bytes <= min(MAX_CHUNK_BYTES, max(4 * leaf.nbytes, 2**26))
             and math.prod(leaf.chunk_grid) <= MAX_CHUNKS
         )
-        if not plausible:
-            raise ValueError(
-                f"{leaf.path} claims to be {leaf.type_name} in chunks of {list(leaf.chunk_shape)}"
-            )
+
+    distinct = {(leaf.shape, leaf.chunk_shape, leaf.dtype): leaf for leaf in leaves if leaf.has_chunks}
+    return [leaf for leaf in distinct.values() if not is_plausible(leaf)]

@@ -1,165 +1,202 @@
-"""One stored checkpoint, opened for reading. Nothing here needs a mesh, a lock or write access."""
+"""Reading a step that we wrote, in format 1 or 2."""
 
-import abc
 import functools
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import google_crc32c
 import numpy as np
 
 from ...runtime.bounded_io import for_each
 from ...runtime.errors import DamageError
+from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..arrays.tiling import Index, Tiling, box_of, cut, indices
+from ..arrays.checksums import checksum
 from ..arrays.tree import Leaf
-from . import iterator_state as data_position
+from . import chunk_table, iterator_state, ocdbt_writer, orbax_metadata, zarr
 from . import manifest as manifests
-from . import ocdbt as stores
-from . import orbax_metadata as orbax_format
-from . import zarr
-from .manifest import Manifest
-from .ocdbt_index import OcdbtIndex, Span
-from .range_reader import Fetcher, Wanted
-
-ChunkId = tuple[Leaf, Index]
+from .checkpoint import Checkpoint, ChunkId
+from .chunk_table import ChunkTable, Numbering
+from .manifest import ItemKind, Manifest
+from .ocdbt_reader import OcdbtIndex
+from .range_reader import Span, Wanted, fetch, read_small_file, reading, twice_if_damaged
 
 
-class Checkpoint(abc.ABC):
-    """A stored tree. Every method raises `DamageError` rather than return bytes that were not saved."""
-
-    location: Location
-    step: int | None
-    manifest: Manifest | None
-    """None for a checkpoint that stock Orbax or MaxText wrote."""
-    leaves: dict[str, Leaf]
-    """By stored name."""
-
-    @abc.abstractmethod
-    def read_chunks(
-        self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
-    ) -> list[np.ndarray]:
-        """Each chunk as an array, which at the far edges may be padded.
-
-        `places` offers bytes to hold some of them, by position in `chunks`. The offer need not be taken.
-        """
-
-    @abc.abstractmethod
-    def data_states(self) -> list[Any] | None:
-        """The state of each saving process's data iterator, if any was saved."""
-
-    @abc.abstractmethod
-    def check_files(self) -> None:
-        """Checks the small files, those that a restore does not need included."""
-
-    def holders(self, leaf: Leaf) -> Tiling | None:
-        """Which processes can read each chunk; None if all can read all."""
-        return None
-
-    def read_chunk(self, leaf: Leaf, index: Index) -> np.ndarray:
-        """One chunk, without its padding."""
-        box = box_of(leaf.shape, leaf.chunk_shape, index)
-        return cut(self.read_chunks([(leaf, index)])[0], tuple(slice(part.stop - part.start) for part in box))
-
-    def read(self, leaf: Leaf) -> np.ndarray:
-        """One whole array, on the host."""
-        array = np.empty(leaf.shape, leaf.numpy_dtype)
-
-        def fill(index: Index) -> None:
-            array[box_of(leaf.shape, leaf.chunk_shape, index)] = self.read_chunk(leaf, index)
-
-        for_each(indices(leaf.chunk_grid), fill)
-        return array
+def read_manifest(folder: Location, name: str = manifests.FILE) -> Manifest:
+    return read_small_file(folder, name, lambda data: Manifest.decode(data, folder))
 
 
-def read_small_file(folder: Location, path: str) -> bytes:
-    def read() -> bytes:
-        file = folder / path
-        # A bucket would charge a second request for the size.
-        if not file.is_bucket and file.size() > manifests.MAX_FILE_BYTES:
-            raise DamageError(f"{path} is larger than any that we write")
-        return file.read_bytes()
-
-    return stores.reading(path, read)
+def checksum_of_file(file: Location) -> int:
+    """In bounded memory, since what an item's own handler writes may be large."""
+    crc = 0
+    with file.open() as stream:
+        while block := stream.read(2**24):
+            crc = google_crc32c.extend(crc, block)
+    return crc
 
 
-def read_manifest(step: Location) -> Manifest:
-    return Manifest.decode(read_small_file(step, manifests.FILE), step)
+class Entry(NamedTuple):
+    """Where a chunk lies, or the chunk itself; and the CRC that ties it to its key, if the format has one."""
+
+    where: Span | bytes
+    crc32c: int | None
 
 
-def _checked_file(step: Location, manifest: Manifest, path: str) -> bytes:
-    data = read_small_file(step, path)
-    if zarr.checksum(data) != manifest.files.get(path):
-        raise DamageError(f"{path}: its checksum does not match")
-    return data
+class _Locator(Protocol):
+    def __call__(self, chunks: Sequence[ChunkId]) -> list[Entry | None]: ...
 
 
-class OwnCheckpoint(Checkpoint):
-    """A step that we wrote."""
+class ManifestCheckpoint(Checkpoint):
+    """What a manifest says of a step, wherever its files are."""
 
     manifest: Manifest
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
-        self.manifest = read_manifest(location)
-        self.step = self.manifest.step
-        self.leaves = {leaf.name: leaf for leaf in self.manifest.leaves}
-        items, root = location / orbax_format.ITEMS, f"{orbax_format.ITEMS}/{stores.OCDBT_MANIFEST}"
-        self._index = OcdbtIndex(items, functools.partial(_checked_file, location, self.manifest, root))
-        self._fetcher = Fetcher(items)
+    def __init__(self, location: Location, manifest: Manifest) -> None:
+        self.location, self.manifest, self.step, self.items = (
+            location,
+            manifest,
+            manifest.step,
+            manifest.items,
+        )
+        self._trees: dict[str, dict[str, Leaf]] = {name: {} for name in self.items}
+        for leaf in manifest.leaves:
+            self._trees.setdefault(leaf.item, {})[leaf.name] = leaf
 
-    def file(self, path: str) -> bytes:
-        return _checked_file(self.location, self.manifest, path)
+    def tree(self, item: str) -> dict[str, Leaf]:
+        return self._trees[item]
 
-    def check_files(self) -> None:
-        for_each(self.manifest.files, self.file)
+    def has_file(self, item: str, name: str) -> bool:
+        return f"{item}/{name}" in self.manifest.files
 
-    def data_states(self) -> list[Any] | None:
-        if orbax_format.DATA_POSITION not in self.manifest.files:
+    def file_names(self, item: str) -> list[str]:
+        names = (path.removeprefix(f"{item}/") for path in self.manifest.files if path.startswith(f"{item}/"))
+        return sorted(name for name in names if name != orbax_metadata.MARKER)
+
+    def positions(self, item: str) -> Sequence[Any] | None:
+        if item not in self.items:
             return None
-        return data_position.decode(self.file(orbax_format.DATA_POSITION))
+        read = functools.partial(self.file, item)
+        if self.items[item].kind is ItemKind.ITERATOR:
+            return iterator_state.Positions(read)
+        return iterator_state.from_grain(self.file_names(item), functools.partial(self.json, item))
 
-    def has_chunk(self, leaf: Leaf, index: Index) -> bool:
-        """A step of the local tier has only some."""
-        key = zarr.chunk_key(leaf, index)
-        return key in self.manifest.chunk_files or bool(
-            self.manifest.use_ocdbt and self._index.find(key, leaf.path)
+    @property
+    def has_orbax_layout(self) -> bool:
+        return self.manifest.layout == "orbax"
+
+    def doubts(self) -> list[str]:
+        if self.manifest.format_version == 1 and self.manifest.use_ocdbt:
+            return ["Format 1 cannot tell if two data files of the same size have changed places."]
+        return []
+
+
+class NativeCheckpoint(ManifestCheckpoint):
+    """A step in its folder or, with `alone`, one tree that was copied out of a step."""
+
+    def __init__(self, location: Location, alone: bool = False) -> None:
+        super().__init__(location, read_manifest(location, manifests.TREE_FILE if alone else manifests.FILE))
+        self._alone = alone
+        self._locators: dict[str, _Locator] = {}
+        self._opening = threading.Lock()
+
+    def folder(self, item: str) -> Location:
+        return self.location if self._alone else self.location / item
+
+    def path_of(self, path: str) -> str:
+        """Where a file that the manifest names lies, below `location`."""
+        return path.partition("/")[2] if self._alone else path
+
+    def file(self, item: str, name: str) -> bytes:
+        def check(data: bytes) -> bytes:
+            self._require(f"{item}/{name}", checksum(data))
+            return data
+
+        return read_small_file(self.location, self.path_of(f"{item}/{name}"), check)
+
+    def check_file(self, path: str) -> None:
+        """Takes a path that the manifest names."""
+        what = self.path_of(path)
+        file = self.location / what
+        twice_if_damaged(
+            lambda: reading(what, lambda: self._require(path, checksum_of_file(file))), lambda: [file]
         )
 
-    def header(self, leaf: Leaf) -> bytes:
-        """An array's zarr.json, which only stock Orbax needs."""
-        key = zarr.header_key(leaf)
-        (stored,) = self._fetch([(key, key, manifests.MAX_FILE_BYTES)], {})
-        return b"".join(stored)
+    def check_files(self, part: int = 0, parts: int = 1, progress: Progress | None = None) -> None:
+        for_each(list(self.manifest.files)[part::parts], self.check_file, progress)
+
+    def _require(self, path: str, crc: int) -> None:
+        if crc != self.manifest.files.get(path):
+            raise DamageError("its checksum does not match")
+
+    def locate(self, chunks: Sequence[ChunkId]) -> list[Entry | None]:
+        """Takes chunks of one tree. A step of the local tier has only some."""
+        item = chunks[0][0].item
+        with self._opening:
+            if item not in self._locators:
+                old = self.manifest.format_version == 1
+                self._locators[item] = self._locator_of_format_1(item) if old else self._locator(item)
+        return self._locators[item](chunks)
+
+    def table(self, item: str) -> ChunkTable:
+        data = self.file(item, chunk_table.FILE)
+        return reading(f"{item}/{chunk_table.FILE}", lambda: ChunkTable.decode(data))
+
+    def _locator(self, item: str) -> _Locator:
+        table, numbering = self.table(item), Numbering(self.tree(item).values())
+
+        def locate(chunks: Sequence[ChunkId]) -> list[Entry | None]:
+            rows = zip(table.find([numbering.of(*chunk) for chunk in chunks]), chunks, strict=True)
+            return [row and Entry(chunk_table.span_of(row, *chunk), row.crc32c) for row, chunk in rows]
+
+        return locate
+
+    def _locator_of_format_1(self, item: str) -> _Locator:
+        index, checksums = self.ocdbt_index(item), self.manifest.chunk_files
+
+        def locate(leaf: Leaf, key: str) -> Entry | None:
+            if not self.manifest.use_ocdbt:
+                return Entry(Span(key), checksums[key]) if key in checksums else None
+            where = index.find(key, f"{leaf.label} (chunk {key})")
+            return None if where is None else Entry(where, None)
+
+        return lambda chunks: [locate(leaf, zarr.chunk_key(leaf, at)) for leaf, at in chunks]
+
+    def ocdbt_index(self, item: str) -> OcdbtIndex:
+        return OcdbtIndex(self.folder(item), functools.partial(self.file, item, ocdbt_writer.MANIFEST))
 
     def read_chunks(
         self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
     ) -> list[np.ndarray]:
-        manifest, values = self.manifest, []
-        for leaf, index in chunks:
-            key = zarr.chunk_key(leaf, index)
-            values.append((key, f"{leaf.path} (chunk {key})", zarr.most_bytes(leaf)))
-        found, decoded = self._fetch(values, {} if manifest.compressed else places), []
-        for (leaf, _), (key, what, _), stored in zip(chunks, values, found, strict=True):
-            try:
-                decoded.append(zarr.decode(stored, leaf, manifest.compressed))
-            except DamageError as error:
-                raise DamageError(f"{what}: {error}") from None
-            if not manifest.use_ocdbt and manifest.chunk_files.get(key) != stored.checksum:
-                raise DamageError(f"{what} belongs to another save")
-        return decoded
+        found: dict[int, np.ndarray] = {}
+        for item in dict.fromkeys(leaf.item for leaf, _ in chunks):
+            numbers = [number for number, (leaf, _) in enumerate(chunks) if leaf.item == item]
+            into = [None if self.manifest.compressed else places.get(number) for number in numbers]
+            found.update(zip(numbers, self._read_tree(item, [chunks[n] for n in numbers], into), strict=True))
+        return [found[number] for number in range(len(chunks))]
 
-    def _fetch(
-        self, values: list[tuple[str, str, int]], places: Mapping[int, np.ndarray]
-    ) -> list[zarr.Stored]:
-        """Takes each value's key, its name in messages, and the most bytes that it can have."""
-        found, wanted = {}, {}
-        for number, (key, what, most_bytes) in enumerate(values):
-            where = self._index.find(key, what) if self.manifest.use_ocdbt else Span(key)
-            if where is None:
-                raise DamageError(f"{what} is missing")
-            if isinstance(where, bytes):
-                found[number] = zarr.Stored.of(where)
-            else:
-                wanted[number] = Wanted(what, where, most_bytes, places.get(number))
-        found.update(zip(wanted, self._fetcher.fetch(list(wanted.values())), strict=True))
-        return [found[number] for number in range(len(values))]
+    def _read_tree(self, item: str, chunks: list[ChunkId], into: list[np.ndarray | None]) -> list[np.ndarray]:
+        folder, entries = self.folder(item), self.locate(chunks)
+        names = [f"{leaf.label} (chunk {zarr.chunk_key(leaf, index)})" for leaf, index in chunks]
+        if None in entries:
+            raise DamageError(f"{names[entries.index(None)]} is missing")
+        wanted = [
+            Wanted(name, entry.where, zarr.most_bytes(leaf), place)
+            for name, entry, (leaf, _), place in zip(names, entries, chunks, into, strict=True)
+            if entry and isinstance(entry.where, Span)
+        ]
+
+        def read() -> list[np.ndarray]:
+            fetched, decoded = iter(fetch(folder, wanted)), []
+            for name, (where, crc), (leaf, _) in zip(names, filter(None, entries), chunks, strict=True):
+                stored = next(fetched) if isinstance(where, Span) else zarr.Stored.of(where)
+                try:
+                    decoded.append(zarr.decode(stored, leaf, self.manifest.compressed))
+                except DamageError as error:
+                    raise DamageError(f"{name}: {error}") from None
+                if crc not in (None, stored.checksum):
+                    raise DamageError(f"{name} belongs to another save, or to another place in this one")
+            return decoded
+
+        files = {one.span.file for one in wanted}
+        return twice_if_damaged(read, lambda: [folder / file for file in files if manifests.is_inside(file)])

@@ -1,73 +1,86 @@
-"""The small files that make a step an ordinary Orbax checkpoint."""
+"""The small files that make a step an ordinary Orbax checkpoint.
+
+Tests against stock Orbax hold them in place.
+"""
 
 import base64
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from ...runtime.gc_pause import collector_paused
+from ...runtime.gc_pause import gc_paused
 from ..arrays.tree import Kind, Leaf
-from .manifest import FORMAT_VERSION, Manifest
+from .manifest import ItemKind, Manifest
 
-ITEMS = "items"
 MARKER = "commit_success.txt"
 STEP_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"
 SHARDINGS = "_sharding"
 STRINGS = "_strings.json"
 ARRAY_METADATA = "array_metadatas/process_0"
-DATA_POSITION = "iter/metadata"
+JSON_FILE = "metadata"
+ONLY_LEAF = "checkpoint"
+"""The key under which an item that is one array is stored."""
 OUR_TAG = "maxtext_checkpointing_format"
 MARKER_TEXT = b"Committed by maxtext-checkpointing.\n"
 
 SEQUENCE_KEY, DICT_KEY = 1, 2
 
+_HANDLERS = "orbax.checkpoint._src.handlers"
+_USUAL_HANDLERS = {
+    ItemKind.TREE: f"{_HANDLERS}.pytree_checkpoint_handler.PyTreeCheckpointHandler",
+    ItemKind.ARRAY: f"{_HANDLERS}.array_checkpoint_handler.ArrayCheckpointHandler",
+    ItemKind.JSON: f"{_HANDLERS}.json_checkpoint_handler.JsonCheckpointHandler",
+    ItemKind.ITERATOR: f"{_HANDLERS}.json_checkpoint_handler.JsonCheckpointHandler",
+}
+_MOST_LISTED_DEVICES = 64
 
-@collector_paused()
-def files(manifest: Manifest, shardings: Sequence[Any], data_position: bytes | None) -> dict[str, bytes]:
-    """The files by their path in the step, given the sharding of each leaf that has one."""
-    leaves = manifest.leaves
-    handlers: dict[str, Any] = {ITEMS: ocp.PyTreeCheckpointHandler}
-    if data_position is not None:
-        handlers["iter"] = ocp.JsonCheckpointHandler
+
+def step_files(manifest: Manifest) -> dict[str, bytes]:
+    """The step's own metadata, and a marker for each item, by their paths in the step."""
+    handlers = {name: item.handler or _USUAL_HANDLERS.get(item.kind) for name, item in manifest.items.items()}
     content = {
-        STEP_METADATA: {
-            "item_handlers": {
-                name: f"{kind.__module__}.{kind.__qualname__}" for name, kind in handlers.items()
-            },
-            "metrics": manifest.metrics or {},
-            "performance_metrics": {},
-            "init_timestamp_nsecs": int(manifest.time * 1e9),
-            "commit_timestamp_nsecs": int(manifest.time * 1e9),
-            "custom_metadata": {OUR_TAG: FORMAT_VERSION},
-        },
-        f"{ITEMS}/{TREE_METADATA}": {
+        "item_handlers": {name: handler for name, handler in handlers.items() if handler},
+        "metrics": manifest.metrics or {},
+        "performance_metrics": {},
+        "init_timestamp_nsecs": int(manifest.time * 1e9),
+        "commit_timestamp_nsecs": int(manifest.time * 1e9),
+        "custom_metadata": (
+            manifest.metadata or {} if manifest.layout == "orbax" else {OUR_TAG: manifest.format_version}
+        ),
+    }
+    return {STEP_METADATA: json.dumps(content).encode()} | {
+        f"{item}/{MARKER}": MARKER_TEXT for item in handlers
+    }
+
+
+@gc_paused()
+def tree_files(leaves: Sequence[Leaf], shardings: Sequence[Any], use_ocdbt: bool) -> dict[str, bytes]:
+    """A tree's metadata by path in its folder, given the sharding of each leaf that has one."""
+    content = {
+        TREE_METADATA: {
             "tree_metadata": {str(tuple(map(str, leaf.keys))): _tree_entry(leaf) for leaf in leaves},
-            "use_ocdbt": manifest.use_ocdbt,
+            "use_ocdbt": use_ocdbt,
             "use_zarr3": True,
             "store_array_data_equal_to_fill_value": True,
             "custom_metadata": None,
         },
-        f"{ITEMS}/{SHARDINGS}": {
+        SHARDINGS: {
             encode_name(leaf.name): text
             for leaf, sharding in zip(leaves, shardings, strict=True)
             if (text := _sharding_entry(sharding))
         },
-        f"{ITEMS}/{ARRAY_METADATA}": {
+        ARRAY_METADATA: {
             "array_metadatas": [_array_entry(leaf) for leaf in leaves if leaf.kind is Kind.ARRAY]
         },
     }
     if strings := {leaf.name: leaf.text for leaf in leaves if leaf.kind is Kind.STRING}:
-        content[f"{ITEMS}/{STRINGS}"] = strings
-    encoded = {path: json.dumps(value).encode() for path, value in content.items()}
-    if data_position is not None:
-        encoded[DATA_POSITION] = data_position
-    return encoded | {f"{item}/{MARKER}": MARKER_TEXT for item in handlers}
+        content[STRINGS] = strings
+    return {path: json.dumps(value).encode() for path, value in content.items()}
 
 
 def encode_name(name: str) -> str:
@@ -93,14 +106,44 @@ def _array_entry(leaf: Leaf) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _sharding_entry(sharding: Any) -> str | None:
-    """Leaves out the list of devices, which would repeat thousands of ids for every leaf."""
+    """A large mesh over all devices is stored without their list, which would be repeated for every leaf."""
     if isinstance(sharding, jax.sharding.SingleDeviceSharding):
-        return ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(sharding).to_serialized_string()
+        return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": str(*sharding.device_set)})
     if not isinstance(sharding, jax.sharding.NamedSharding):
         return None
-    if sharding.num_devices < jax.device_count():
-        return ocp.metadata.NamedShardingMetadata.from_jax_sharding(sharding).to_serialized_string()
-    mesh = sharding.mesh
-    return ocp.metadata.NamedShardingMetadata(
-        np.array(mesh.axis_sizes), list(mesh.axis_names), tuple(sharding.spec), tuple(mesh.axis_types)
-    ).to_serialized_string()
+    mesh: Any = sharding.mesh
+    entry = {
+        "sharding_type": "NamedSharding",
+        "shape": mesh.axis_sizes,
+        "axis_names": mesh.axis_names,
+        "axis_types": [f"AxisType.{kind.name}" for kind in mesh.axis_types],
+        "partition_spec": tuple(sharding.spec),
+    }
+    reordered = mesh.size <= _MOST_LISTED_DEVICES and list(mesh.devices.flat) != jax.devices()
+    if reordered or mesh.size < jax.device_count():
+        ids = np.vectorize(lambda device: {"id": device.id}, otypes=[object])(mesh.devices)
+        entry["device_mesh"] = {"mesh": ids.tolist()}
+    return json.dumps(entry)
+
+
+@functools.lru_cache(maxsize=1024)
+def sharding_from(text: str) -> jax.sharding.Sharding | None:
+    """What an entry of `SHARDINGS` describes; None if this job does not have those devices."""
+    entry: Mapping[str, Any] = json.loads(text)
+    if entry["sharding_type"] == "SingleDeviceSharding":
+        name = entry["device_str"].replace("TFRT_CPU_", "cpu:")
+        device = next((device for device in jax.local_devices() if str(device) == name), None)
+        return device and jax.sharding.SingleDeviceSharding(device)
+    by_id = {device.id: device for device in jax.devices()}
+    listed = np.ravel(entry["device_mesh"]["mesh"]) if entry.get("device_mesh") else None
+    devices = jax.devices() if listed is None else [by_id.get(device["id"]) for device in listed]
+    if (
+        entry["sharding_type"] != "NamedSharding"
+        or None in devices
+        or len(devices) != np.prod(entry["shape"])
+    ):
+        return None
+    kinds = tuple(jax.sharding.AxisType[kind.rpartition(".")[2]] for kind in entry.get("axis_types") or ())
+    mesh = jax.sharding.Mesh(np.reshape(devices, entry["shape"]), entry["axis_names"], kinds or None)  # type: ignore[arg-type]
+    parts = (tuple(part) if isinstance(part, list) else part for part in entry["partition_spec"])
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*parts))

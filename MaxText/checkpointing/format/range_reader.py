@@ -1,23 +1,33 @@
-"""Fetching spans of a step's files: in few requests, and on a disk straight into their final place.
+"""Reading a step's files, and telling damage from storage that fails.
 
-TensorStore's Python interface hands over a copy of its own buffer, and we would copy that again. On a fast
-disk those two copies took as long as the rest of a restore.
+Spans that follow each other share a request, and on a disk a chunk is read straight into its final place.
 """
 
-import functools
-import io
-import os
+import errno
+import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ...runtime.errors import DamageError
+from ...runtime.bounded_io import for_each
+from ...runtime.errors import DamageError, StorageError
 from ...runtime.storage import Location
-from . import ocdbt as stores
-from .manifest import is_inside
-from .ocdbt_index import Span
+from .manifest import MAX_FILE_BYTES, is_inside
 from .zarr import CHECKSUM_BYTES, Stored
+
+T = TypeVar("T")
+
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECONNRESET, errno.ENODEV}
+_RETRY_SECONDS = (0.2, 0.5, 1.0)
+
+
+class Span(NamedTuple):
+    """Bytes of a file in a tree's folder. A length of None means all of them."""
+
+    file: str
+    offset: int = 0
+    length: int | None = None
 
 
 class Wanted(NamedTuple):
@@ -29,52 +39,81 @@ class Wanted(NamedTuple):
     """Bytes that may take the value's body, if it has just that size."""
 
 
-class Fetcher:
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
-        self._bucket = stores.open_files(folder) if folder.is_bucket else None
+def reading(what: str, read: Callable[[], T]) -> T:
+    """Runs a read, and retries what is transient. Only a file that is absent counts as damage here."""
+    delays = iter(_RETRY_SECONDS)
+    while True:
+        try:
+            return read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+            raise DamageError(f"{what} is missing") from error
+        except DamageError as error:
+            raise DamageError(f"{what}: {error}") from error
+        except OSError as error:
+            if error.errno not in _TRANSIENT or (delay := next(delays, None)) is None:
+                raise StorageError(f"Could not read {what}: {error}") from error
+            time.sleep(delay)
 
-    def fetch(self, wanted: Sequence[Wanted]) -> list[Stored]:
-        for one in wanted:
-            if not is_inside(one.span.file):
-                raise DamageError(f"{one.what} claims to lie in {one.span.file!r}, which is outside the step")
-            _check_size(one, one.span.length or 0)
-        runs = list(_runs(wanted, in_place=self._bucket is None))
-        reads = [self._start([wanted[number] for number in run]) for run in runs]
-        found: dict[int, Stored] = {}
-        for run, read in zip(runs, reads, strict=True):
-            found.update(zip(run, stores.reading(wanted[run[0]].what, read), strict=True))
-        return [found[number] for number in range(len(wanted))]
 
-    def _start(self, run: list[Wanted]) -> Callable[[], list[Stored]]:
-        """Returns what finishes the read, and repeats it if called again."""
-        if self._bucket is None:
-            return functools.partial(self._read_disk, run)
-        file, offset, length = _joined(run)
-        byte_range = None if length is None else slice(offset, offset + length)
-        request = functools.partial(self._bucket.read, file, byte_range=byte_range)
-        started = [request()]
+def twice_if_damaged(read: Callable[[], T], files: Callable[[], Sequence[Location]]) -> T:
+    """Damage sets a step aside, and a bit can flip on its way here. So damage must show in a second reading,
+    for which this machine forgets what it has of the `files`."""
+    try:
+        return read()
+    except DamageError:
+        for file in files():
+            file.forget_cached()
+    return read()
 
-        def finish() -> list[Stored]:
-            found = (started.pop() if started else request()).result()
-            if found.state != "value":
-                raise FileNotFoundError(file)
-            data = memoryview(found.value)
-            if length is None:
-                _check_size(run[0], len(data))
-            return _split(run, data)
 
-        return finish
+def read_small_file(folder: Location, path: str, check: Callable[[bytes], T]) -> T:
+    """What `check` makes of a whole file. It raises `DamageError` if the bytes are wrong."""
 
-    def _read_disk(self, run: list[Wanted]) -> list[Stored]:
-        first, (name, offset, length) = run[0], _joined(run)
-        with io.FileIO((self._folder / name).path) as file:
-            if length is None:
-                _check_size(first, length := os.fstat(file.fileno()).st_size)
-            file.seek(offset)
-            if first.into is not None and first.into.nbytes + CHECKSUM_BYTES == length:
-                return [Stored(_fill(file, first.into), _fill(file, bytearray(CHECKSUM_BYTES)))]
-            return _split(run, _fill(file, np.empty(length, np.uint8)))
+    def read() -> T:
+        if len(data := (folder / path).read_bytes(MAX_FILE_BYTES)) > MAX_FILE_BYTES:
+            raise DamageError("it is larger than any that we write")
+        return check(data)
+
+    return twice_if_damaged(lambda: reading(path, read), lambda: [folder / path])
+
+
+def fetch(folder: Location, wanted: Sequence[Wanted]) -> list[Stored]:
+    """The values as they are stored. What a short file lacks stays out, and so fails its checksum."""
+    for one in wanted:
+        if not is_inside(one.span.file):
+            raise DamageError(f"{one.what} claims to lie in {one.span.file!r}, which is outside the step")
+        _check_size(one, one.span.length or 0)
+    in_place = folder.capabilities.reads_in_place
+    found: dict[int, Stored] = {}
+
+    def read_run(numbers: list[int]) -> None:
+        run = [wanted[number] for number in numbers]
+        found.update(zip(numbers, _read(folder / run[0].span.file, run, in_place), strict=True))
+
+    runs = list(_runs(wanted, in_place))
+    if in_place or len(runs) < 2:
+        for numbers in runs:
+            read_run(numbers)
+    else:
+        for_each(runs, read_run)
+    return [found[number] for number in range(len(wanted))]
+
+
+def _read(file: Location, run: list[Wanted], in_place: bool) -> list[Stored]:
+    first, (_, start, length) = run[0], run[0].span
+    if length is None and in_place:
+        _check_size(first, length := reading(first.what, file.size))
+        run = [first._replace(span=first.span._replace(length=length))]
+    if length is None:
+        data = reading(first.what, lambda: file.read_bytes(first.most_bytes))
+        _check_size(first, len(data))
+        return [Stored.of(data)]
+    if in_place and first.into is not None and first.into.nbytes + CHECKSUM_BYTES == length:
+        body, tail = memoryview(first.into), memoryview(bytearray(CHECKSUM_BYTES))  # type: ignore[arg-type]
+        filled = reading(first.what, lambda: file.read_into(start, [body, tail]))
+        return [Stored(body[:filled], tail[: max(0, filled - len(body))])]
+    joined = reading(first.what, lambda: file.read_range(start, sum(one.span.length or 0 for one in run)))
+    return [Stored.of(joined[one.span.offset - start :][: one.span.length]) for one in run]
 
 
 def _check_size(wanted: Wanted, nbytes: int) -> None:
@@ -95,22 +134,3 @@ def _runs(wanted: Sequence[Wanted], in_place: bool) -> Iterator[list[int]]:
         end = None if alone or length is None else (file, offset + length)
     if run:
         yield run
-
-
-def _joined(run: list[Wanted]) -> Span:
-    first = run[0].span
-    return first if len(run) == 1 else first._replace(length=sum(one.span.length or 0 for one in run))
-
-
-def _split(run: list[Wanted], data: memoryview) -> list[Stored]:
-    """What a short file lacks stays out, and fails its checksum."""
-    start = run[0].span.offset
-    return [Stored.of(data[one.span.offset - start :][: one.span.length]) for one in run]
-
-
-def _fill(file: io.FileIO, buffer: np.ndarray | bytearray) -> memoryview:
-    """As much of the buffer as the file fills."""
-    view, filled = memoryview(buffer), 0  # type: ignore[arg-type]
-    while filled < len(view) and (count := file.readinto(view[filled:])):
-        filled += count
-    return view[:filled]

@@ -4,11 +4,11 @@ import functools
 import json
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
 import zstandard
 
 from ...runtime.errors import DamageError
+from ..arrays.checksums import checksum, raw_bytes
 from ..arrays.tiling import Index
 from ..arrays.tree import Leaf, Shape
 
@@ -18,7 +18,7 @@ CHECKSUM_BYTES = 4
 
 
 class Stored(NamedTuple):
-    """A chunk's bytes as they were read, in two parts that need not lie together."""
+    """A chunk's bytes as they are stored, in two parts that need not lie together."""
 
     body: memoryview
     tail: memoryview
@@ -31,15 +31,6 @@ class Stored(NamedTuple):
     @property
     def checksum(self) -> int:
         return int.from_bytes(self.tail, "little")
-
-
-def checksum(data: bytes | np.ndarray) -> int:
-    """The CRC-32C of bytes, or of an array's elements in C order."""
-    return google_crc32c.value(data if isinstance(data, bytes) else _raw(data))
-
-
-def _raw(array: np.ndarray) -> Any:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def chunk_key(leaf: Leaf, index: Index) -> str:
@@ -74,9 +65,10 @@ def _header(shape: Shape, chunk_shape: Shape, dtype: str, compressed: bool) -> b
     return json.dumps(content, separators=(",", ":")).encode()
 
 
-def encode(chunk: np.ndarray, compressed: bool) -> bytes:
-    body = zstandard.compress(_raw(chunk), _ZSTD_LEVEL) if compressed else _raw(chunk)
-    return b"".join((body, google_crc32c.value(body).to_bytes(CHECKSUM_BYTES, "little")))
+def encode(chunk: np.ndarray, compressed: bool) -> Stored:
+    """The body is the chunk's own memory, unless that must be rearranged or compressed."""
+    body: Any = zstandard.compress(raw_bytes(chunk), _ZSTD_LEVEL) if compressed else raw_bytes(chunk)
+    return Stored(memoryview(body), memoryview(checksum(body).to_bytes(CHECKSUM_BYTES, "little")))
 
 
 def most_bytes(leaf: Leaf) -> int:
@@ -87,7 +79,7 @@ def most_bytes(leaf: Leaf) -> int:
 def decode(stored: Stored, leaf: Leaf, compressed: bool) -> np.ndarray:
     """A whole chunk, edge padding included."""
     body: Any = stored.body
-    if len(stored.tail) < CHECKSUM_BYTES or google_crc32c.value(body) != stored.checksum:
+    if len(stored.tail) < CHECKSUM_BYTES or checksum(body) != stored.checksum:
         raise DamageError("its checksum does not match")
     nbytes = leaf.chunk_bytes
     try:

@@ -1,29 +1,40 @@
 """`CheckpointManager`: a run's checkpoints, from the first save to the last resume."""
 
 import contextlib
-import functools
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from ...runtime import private
+from ...runtime import failure
 from ...runtime.agreement import Channel
 from ...runtime.errors import CheckpointError, UsageError, explain
 from ...runtime.log import logger
-from ...runtime.storage import locate
+from ...runtime.storage import PathLike, locate
 from ..arrays import tree
-from ..directory import listing as steps
-from ..format.iterator_state import DataIterator
+from ..arrays.tree import STATE
+from ..directory.listing import name_steps
+from ..directory.step_info import StepInfo
+from ..format.checkpoint import Checkpoint
+from ..format.iterator_state import by_item
 from ..options import Options
 from ..restoring.array_reader import check_mode
-from ..restoring.loading import PathLike, summary
-from ..restoring.step_reader import Adapter, Request, Restored, on_active_mesh
-from ..tiers.durable import ClaimedRun
-from .background import Contents, Event, Saver, as_json
-from .resume import Recovery
+from ..restoring.matching import Surgery
+from ..restoring.step_reader import Adapter, Request, Restored
+from ..restoring.template import with_devices
+from ..saving.draft import Contents
+from ..saving.items import as_json, named
+from ..tiers import retention
+from ..tiers.conventions import Conventions
+from ..tiers.durable import DurableSteps, DurableTier
+from . import at_exit
+from .background import Saver
+from .lane import Event
+from .resume import Resume
 from .schedule import Schedule
+
+_DELETING_WHEN_PREEMPTED_SECONDS = 0.5
 
 
 class CheckpointManager:
@@ -38,15 +49,21 @@ class CheckpointManager:
                 if manager.reached_preemption(step):
                     break
 
-    Creating it claims the folder (the newest launch wins) and proves it with a tiny save. All processes
-    make the same calls in the same order, and an error on one is raised on all. Call `save` at every step:
-    it saves by period, by clock or after a SIGTERM, and otherwise costs no I/O and waits for no other host.
+    Creating it proves the folder with a tiny save. It takes the folder over from an older job once it has
+    restored, or is about to save. All processes make the same calls in the same order, and an error on one is
+    raised on all. Call `save` at every step: it saves by period, by clock or after a SIGTERM, and otherwise
+    costs no I/O and waits for no other host.
 
     Args:
-        directory: a folder that all hosts share, or `gs://...`.
+        directory: a folder that all hosts share, or a place in a bucket.
         options: when to save, what to keep, how to restore.
         config: JSON that describes the run. It is stored, and its changes are named when a step does not fit.
-        on_event: told of each restore and, from a background thread, of each commit.
+        on_event: told of each restore and, from a background thread, of each commit. See `Event`.
+        conventions: for front ends that stand in for another library's manager.
+
+    Raises:
+        UsageError: the folder cannot be written, or not all hosts see it.
+        StorageError: it failed the trial save.
     """
 
     def __init__(
@@ -56,104 +73,113 @@ class CheckpointManager:
         *,
         config: Mapping[str, Any] | None = None,
         on_event: Callable[[Event], None] = lambda event: None,
+        conventions: Conventions | None = None,
     ) -> None:
         self.directory = locate(directory)
         self.options = options = options or Options()
-        self._config, self._on_event = as_json("config", config), on_event
+        self._config, self._on_event, conventions = (
+            as_json("config", config),
+            on_event,
+            conventions or Conventions(),
+        )
         self._channel = Channel(options.checkpoint_timeout_seconds)
         check_mode(options, self._channel)
-        self._closed = False
+        failure.watch_by_default()
+        self._closed, self._pid = False, os.getpid()
+        self._durable = DurableSteps(self.directory, conventions)
+        self._writer: DurableTier | None = None
         self._saver: Saver | None = None
         self._schedule: Schedule | None = None
         with contextlib.ExitStack() as resources:
-            if options.enable_checkpointing and not options.read_only:
+            if options.enable_checkpointing and options.read_only:
+                self._warn_if_absent()
+            elif options.enable_checkpointing:
                 self._schedule = resources.enter_context(contextlib.closing(Schedule(options)))
-                run = ClaimedRun(self._channel, self.directory, options)
-                resources.callback(run.release)
-                self._saver = Saver(self._channel, run, options, self._config, on_event)
-                resources.callback(self._saver.wait)
-                _close_at_exit(self, resources)
+                self._durable = self._writer = DurableTier(
+                    self._channel, self.directory, options, conventions
+                )
+                resources.callback(self._writer.close)
+                self._saver = Saver(self._channel, self._writer, options, conventions, self._config, on_event)
+                for registry, entry in (
+                    (at_exit.closers(), self.close),
+                    (failure.unfinished_work, self._saver.settle),
+                ):
+                    registry.add(entry)
+                    resources.callback(registry.discard, entry)
+                resources.callback(self._finish)
             self._resources = resources.pop_all()
 
-    def restore(
-        self,
-        template: Any,
-        data_iterator: DataIterator | None = None,
-        step: int | None = None,
-        *,
-        adapt: Adapter | None = None,
-    ) -> Restored | None:
-        """Restores the newest good step, or exactly `step`. Returns None only if nothing was ever saved.
+    def _warn_if_absent(self) -> None:
+        with contextlib.suppress(OSError):  # the first real read reports that
+            if self._channel.is_leader and not self.directory.exists():
+                logger.warning(
+                    "%s does not exist. It has no steps, unless a trainer is about to create it.",
+                    self.directory,
+                )
 
-        `template` is a tree of arrays or of `jax.ShapeDtypeStruct`, and must match what is stored in all but
-        its shardings. `adapt` can bridge another layout. The iterator is set to the stored position.
-        """
-        self._require_open()
-        if not self.options.enable_checkpointing:
-            return None
-        with self._channel.preparing("restoring"):
-            self.wait_until_finished()
-            template = on_active_mesh(template)
-            flat = tree.flatten(template)
-        if self._saver:
-            self._saver.run.check_space(self._channel, flat.nbytes)
-            if self._saver.local:
-                self._saver.local.warn_if_fragile(flat)
-        request = Request(template, data_iterator, adapt=adapt, config=self._config)
-        recovery = Recovery(self._channel, self.directory, self._saver, self.options, request)
-        restored = recovery.newest() if step is None else recovery.exactly(_step_number(step))
-        if restored:
-            logger.info(
-                "Resumed from step %d in %s (%s).", restored.step, restored.location.parent, summary(restored)
-            )
-            self._on_event(
-                Event("restore", restored.step, restored.nbytes, restored.seconds, restored.seconds)
-            )
-        return restored
+    # Saving
 
     def save(
         self,
         step: int,
         state: Any,
-        data_iterator: DataIterator | None = None,
+        data_iterator: Any = None,
         metrics: Mapping[str, Any] | None = None,
         metadata: Any = None,
         force: bool = False,
+        *,
+        items: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Saves to `directory` if a save is due or forced, and returns whether it did.
+        """Saves the values as they are at this moment, if a save is due or forced.
 
-        What is saved is the value at this moment. `metrics["loss"]` ranks steps for `checkpoint_keep_best`;
-        `metadata` is process 0's JSON, and comes back as `Restored.metadata`. A background save that failed
-        raises its error here.
+            manager.save(step, state, batches, metrics={"loss": loss}, items={"ema": ema, "notes": {"phase":
+            2}})
+
+        Args:
+            step: above all steps that are saved. The one that was just saved or restored is skipped.
+            state: a tree of arrays, numbers and strings; or None, if there are `items`.
+            data_iterator: anything with `get_state` and `set_state`, or `state_dict` and `load_state_dict`;
+                or a dict or list of such.
+            metrics: JSON, by which `checkpoint_keep_best` ranks steps.
+            metadata: process 0's JSON, which comes back as `Restored.metadata`.
+            force: save even if no save is due.
+            items: more to commit with the step, by name: trees, arrays, JSON, iterators, paths or `Files`.
+
+        Returns:
+            Whether a save to `directory` was started. One to the local tier does not count.
+
+        Raises:
+            UsageError: something cannot be stored, or `step` is not the newest. Nothing was written.
+            SupersededError: a newer launch has taken the folder over.
+            CheckpointError: the previous save has failed, with its own cause.
         """
         self._require_open()
         if self.options.read_only:
             raise UsageError("This manager is read-only.")
         if not (self._saver and self._schedule):
             return False
-        contents = Contents(_step_number(step), state, data_iterator, metrics, metadata)
-        due = self._schedule.is_due(contents.step, self._saver.busy) or force
-        self._saver.save_locally(contents)
-        if not due:
-            self._saver.poll()
-            return False
-        self._schedule.saved()
-        return self._saver.save(contents)
-
-    def should_save(self, step: int) -> bool:
-        """Whether `save(step, ...)` would write to either tier; for a state that is costly to prepare."""
-        if not (self._saver and self._schedule):
-            return False
         step = _step_number(step)
-        return self._schedule.is_due(step, self._saver.busy) or self._saver.is_due_locally(step)
+        self._schedule.advance_to(step)
+        if due := self._is_due(step) or force:
+            self._schedule.saved()
+        return self._saver.save(Contents(step, named(state, data_iterator, items), metrics, metadata), due)
 
-    def save_last(
-        self, step: int, state: Any, data_iterator: DataIterator | None = None, **extras: Any
-    ) -> bool:
+    def save_last(self, step: int, state: Any, data_iterator: Any = None, **extras: Any) -> bool:
         """`save` for the run's last step: forced if `save_checkpoint_on_completion` is set."""
         return self.save(
             step, state, data_iterator, force=self.options.save_checkpoint_on_completion, **extras
         )
+
+    def should_save(self, step: int) -> bool:
+        """Whether `save(step, ...)` would write to either tier; for a state that is costly to prepare."""
+        return self._saver is not None and (
+            self._is_due(step := _step_number(step)) or self._saver.is_due_locally(step)
+        )
+
+    def _is_due(self, step: int) -> bool:
+        assert self._schedule
+        assert self._writer
+        return self._schedule.is_due(step, self.is_saving) or self._writer.is_due(step)
 
     def reached_preemption(self, step: float) -> bool:
         """Whether some process got SIGTERM, and all should stop after `step`; `save(step)` then saves.
@@ -162,47 +188,205 @@ class CheckpointManager:
         """
         if not (self._saver and self._schedule):
             return False
-        preempted = self._schedule.preempted(step)
+        preempted = self._schedule.reached_preemption(step)
         self._saver.poll()
         return preempted
 
-    def all_steps(self) -> list[int]:
-        """The committed steps in `directory`, oldest first. A running save is not among them."""
-        if self._saver:
-            return list(self._saver.run.steps)
-        try:
-            return steps.committed_steps(self.directory) if self.options.enable_checkpointing else []
-        except OSError as error:
-            raise explain(error) from error
-
-    def latest_step(self) -> int | None:
-        return max(self.all_steps(), default=None)
+    @property
+    def is_saving(self) -> bool:
+        """Whether this process is still at work on a save to `directory`."""
+        return self._saver is not None and self._saver.is_busy
 
     def wait_until_finished(self) -> None:
-        """Waits for running saves, and raises the error of one that failed."""
-        if self._saver:
+        """Waits for running saves, and for the deletions that they have caused.
+
+        Raises:
+            CheckpointError: a save has failed, with its own cause.
+        """
+        if os.getpid() == self._pid:
+            self._finish()
+
+    def _finish(self) -> None:
+        if self._saver and self._writer and self._schedule:
             self._saver.wait()
+            brief = self._schedule.is_stopping  # the next launch can delete the rest
+            self._writer.wait_for_deletions(_DELETING_WHEN_PREEMPTED_SECONDS if brief else float("inf"))
+
+    # Restoring
+
+    def restore(
+        self,
+        template: Any = None,
+        data_iterator: Any = None,
+        step: int | None = None,
+        *,
+        items: Mapping[str, Any] | Iterable[str] | Callable[[Checkpoint], Mapping[str, Any]] | None = None,
+        partial: bool = False,
+        surgery: Surgery | None = None,
+        adapt: Adapter | None = None,
+    ) -> Restored | None:
+        """Restores the newest good step, or exactly `step`.
+
+            restored = manager.restore(abstract_state, batches, items={"ema": abstract_ema, "notes": None})
+
+        Args:
+            template: a tree of arrays or `jax.ShapeDtypeStruct`s, which must match the stored state in all
+                but its placement. With neither this nor `items`, everything comes back as it was saved.
+            data_iterator: is set to the stored position.
+            step: the step to restore. If it is damaged, no other is tried.
+            items: the named items to read, each with its template or None. With no `template`, only these
+                are.
+            partial: whether stored leaves that a template lacks may be left unread.
+            surgery: how else templates may differ; see `Surgery`.
+            adapt: bridges another layout of the state; see `Adaptation`.
+
+        Returns:
+            None only if nothing was ever saved.
+
+        Raises:
+            MismatchError: the step does not fit. A job that is running in the folder goes on.
+            DamageError: no step is good, or `step` is not.
+            UsageError: there is no such step, or the folder holds what only looks like a checkpoint.
+            StorageError: the storage has failed, which says nothing about the step.
+        """
+        self._require_open()
+        if not self.options.enable_checkpointing:
+            return None
+        with self._channel.preparing("restoring"):
+            if self._saver:
+                self._saver.wait()
+            flat = with_devices(tree.flatten({} if template is None else {STATE: template}))
+            step = None if step is None else _step_number(step)
+        if self._writer and self._saver and self._schedule:
+            self._schedule.go_back()
+            self._writer.check_space(self._channel, flat.nbytes)
+            if self._saver.local:
+                self._saver.local.warn_if_fragile(flat)
+        named = (
+            items if items is None or callable(items) or isinstance(items, Mapping) else dict.fromkeys(items)
+        )
+        request = Request(
+            template,
+            by_item(data_iterator),
+            {} if named is None and template is not None else named,
+            partial,
+            surgery or Surgery(),
+            adapt,
+            self._config,
+            wants_state=template is not None or items is None,
+        )
+        resume = Resume(self._channel, self._durable, self._saver, self.options, request)
+        if restored := resume.newest() if step is None else resume.exactly(step):
+            logger.info(
+                "Resumed from step %d in %s (%s).",
+                restored.step,
+                restored.location.parent,
+                restored.summary(),
+            )
+            self._on_event(
+                Event("restore", restored.step, restored.nbytes, restored.seconds, restored.seconds)
+            )
+        return restored
+
+    # The run's steps
+
+    @property
+    def run_id(self) -> str:
+        """The same for all launches of a run. It is empty until this one has taken the folder over."""
+        return self._writer.run_id if self._writer else ""
+
+    def all_steps(self) -> list[int]:
+        """The committed steps in `directory`, oldest first. A running save is not among them."""
+        if not self._writer and self.options.enable_checkpointing:
+            with _explained():
+                self._durable.look()
+        return list(self._durable.steps)
+
+    def latest_step(self) -> int | None:
+        """The last of `all_steps`, or None."""
+        return max(self.all_steps(), default=None)
+
+    def best_step(self) -> int | None:
+        """The step with the best `checkpoint_best_metric`, or None if no step has a finite one."""
+        scores = {
+            step: retention.score(x.metrics, self.options.checkpoint_best_metric)
+            for step, x in self.infos().items()
+        }
+        return next(iter(retention.best_first(scores, self.options)), None)
+
+    def infos(self) -> dict[int, StepInfo]:
+        """The `time` and `metrics` of each of `all_steps`."""
+        self.all_steps()
+        with _explained():
+            return self._durable.infos()
+
+    def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Adds to a step's metrics, once its save has finished: for an evaluation that takes a while.
+
+            manager.add_metrics(step, {"accuracy": evaluate(state)})
+
+        Until a step has the metric that `checkpoint_keep_best` ranks by, it is kept.
+
+        Raises:
+            UsageError: there is no such step.
+        """
+        self._changing(step).add_metrics(self._channel, step, as_json("metrics", metrics))
+
+    def delete(self, step: int) -> None:
+        """Deletes a step. One that this package did not write is only moved to `set_aside`.
+
+        Raises:
+            UsageError: there is no such step.
+        """
+        self._changing(step).delete(self._channel, step)
+
+    def _changing(self, step: int) -> DurableTier:
+        self._require_open()
+        if not (self._writer and self._saver):
+            raise UsageError("This manager is read-only, or its checkpointing is off.")
+        with self._channel.preparing(f"looking for step {step}"):
+            self._saver.wait()
+        if step not in self._writer.steps:
+            raise UsageError(
+                f"There is no step {step} in {self.directory}; it has {name_steps(self._writer.steps)}."
+            )
+        self._writer.claim(self._channel)
+        return self._writer
+
+    # Leaving
 
     def close(self) -> None:
         """Waits as `wait_until_finished` does, and gives up the folder. Leaving the program does so too."""
-        self._closed = True
-        self._resources.close()
+        self._leave(
+            CheckpointError("It has closed its manager, so the processes do not make the same calls.")
+        )
+
+    def _leave(self, reason: BaseException) -> None:
+        was_open, self._closed = not self._closed, True
+        if was_open and os.getpid() == self._pid:  # a forked child has only a copy, with none of its threads
+            with contextlib.suppress(CheckpointError):
+                self._channel.withdraw(reason)  # or the others would wait for this process at their next save
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, SystemExit):
+            failure.note_exit(error)
         if not isinstance(error, Exception):
             self.close()
             return
-        with contextlib.suppress(CheckpointError):
-            self._channel.withdraw(error)  # or the others would wait for this process at their next save
         try:
-            self.close()
+            self._leave(error)
         except CheckpointError as second:
             logger.error("%s", second)
 
     def _require_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "This manager belongs to the process that created it, and not to a forked child."
+            )
         if self._closed:
             raise UsageError("This manager is closed.")
 
@@ -214,25 +398,9 @@ def _step_number(step: Any) -> int:
     raise UsageError(f"A step is a whole number, 0 or more, not {step!r}.")
 
 
-def _close_at_exit(manager: CheckpointManager, resources: contextlib.ExitStack) -> None:
-    _open_managers().add(manager)
-    resources.callback(_open_managers().discard, manager)
-
-
-@functools.cache
-def _open_managers() -> set[CheckpointManager]:
-    managers: set[CheckpointManager] = set()
-
-    def close_all() -> None:
-        status = 0
-        for manager in list(managers):
-            try:
-                manager.close()
-            except CheckpointError as error:
-                logger.error("%s", error)
-                status = error.exit_status
-        if status:
-            os._exit(status)  # an exception here would still end in status 0, with a save lost
-
-    private.before_exit(close_all)
-    return managers
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise explain(error) from error

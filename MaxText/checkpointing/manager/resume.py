@@ -3,112 +3,139 @@
 from ...runtime.agreement import Channel
 from ...runtime.errors import DamageError, StorageError, UsageError, listing
 from ...runtime.log import logger
-from ...runtime.storage import Location
-from ..directory import listing as steps
-from ..format.native import Checkpoint
+from ..directory.listing import State, name_steps
 from ..options import Options
-from ..restoring.loading import open_folder
 from ..restoring.step_reader import Request, Restored, restore
-from ..tiers.local import LocalStep
+from ..tiers.durable import DurableSteps, DurableTier
+from ..tiers.tier import Offer, Source
 from .background import Saver
 
+_SETTLE_SECONDS = 5.0
 
-class Recovery:
-    """One restore by a manager. Without a `saver`, nothing is changed and the local tier is not consulted."""
+
+class Resume:
+    """One restore by a manager. Without a `saver`, nothing is changed and the local tier is not consulted.
+
+    The folder is claimed only once a step has been read, so a launch that does not fit stops no other job.
+    """
 
     def __init__(
-        self, channel: Channel, run: Location, saver: Saver | None, options: Options, request: Request
+        self, channel: Channel, durable: DurableSteps, saver: Saver | None, options: Options, request: Request
     ) -> None:
-        self._channel, self._run, self._saver = channel, run, saver
+        self._channel, self._durable, self._saver = channel, durable, saver
         self._options, self._request = options, request
+        self._writer = durable if isinstance(durable, DurableTier) else None
+        self._damaged: dict[int, str] = {}
+        self._useless: set[Offer] = set()
 
     def exactly(self, step: int) -> Restored:
-        if step not in (found := self._durable_steps()):
-            raise UsageError(f"There is no step {step} in {self._run}; it has {steps.name_steps(found)}.")
+        offers = {offer.step: offer for offer in self._durable.offers(self._channel)}
+        if step not in offers:
+            raise UsageError(
+                f"There is no step {step} in {self._durable.location}; it has {name_steps(offers)}."
+            )
         try:
-            return self._accept(self._restore_durable(step))
+            restored = self._restore(self._durable, offers[step], f"step {step}")
         except DamageError as error:
-            raise DamageError(f"Step {step} in {self._run} is damaged: {error}") from error
+            raise DamageError(f"Step {step} in {self._durable.location} is damaged: {error}") from error
+        if self._writer and self._saver:
+            self._writer.claim(self._channel)
+            self._saver.resumed(restored, None)
+        return restored
 
     def newest(self) -> Restored | None:
         """Sets damaged steps aside only once an older one has proved good, so no restart finds none."""
-        durable = self._durable_steps()
-        newest_durable = max(durable, default=-1)
-        local = []
+        restored, chosen = self._newest_good()
+        if self._writer and not self._writer.is_claimed:
+            self._writer.claim(self._channel)
+            if self._best_offer() != chosen:  # the older job has gone on meanwhile
+                restored = None
+                restored, chosen = self._newest_good()
+        for step in self._damaged if restored else ():
+            message = f"Falling back to step {restored and restored.step} from the damaged step {step}"
+            if self._writer and step in self._writer.steps:
+                message += (
+                    f", which was set aside as {self._writer.set_aside(self._channel, step, 'damaged')}"
+                )
+            self._warn(f"{message}.")
+        if self._saver:
+            self._saver.resumed(restored, chosen[0] if chosen and chosen[1] else None)
+        return restored
+
+    def _newest_good(self) -> tuple[Restored | None, tuple[Offer, bool] | None]:
+        # Listed anew after each failure: another job's retention may have moved on.
+        while best := self._best_offer():
+            offer, is_local = best
+            self._check_doubtful(offer.step)
+            if restored := self._try_local(offer) if is_local else self._try_durable(offer):
+                return restored, best
+            self._channel.settle(_SETTLE_SECONDS)  # or its readers' memory would add to the next attempt's
+        if self._damaged:
+            reasons = listing([f"step {step}: {reason}" for step, reason in self._damaged.items()])
+            raise DamageError(
+                f"Every step in {self._durable.location} is damaged:{reasons}\nNothing was changed. To start "
+                "afresh, move them away or use another folder."
+            )
+        self._durable.require_nothing_saved(self._channel)
+        return None, None
+
+    def _best_offer(self) -> tuple[Offer, bool] | None:
+        """The newest that has not failed, and whether it is local.
+
+        Of two with one number, the local is nearer.
+        """
+        offers = [(x, False) for x in self._durable.offers(self._channel) if x.step not in self._damaged]
         if self._saver and self._saver.local:
             with self._saver.tolerating_local_stall():
-                local = self._saver.local.survey(self._channel, self._saver.run.inherited_lineage)
-        damaged: dict[int, DamageError] = {}
-        while durable or local:
-            local_step = local.pop() if local and local[-1].step >= max(durable, default=-1) else None
-            if local_step:
-                restored = self._try_local(local_step, newest_durable)
-            else:
-                restored = self._try_durable(durable.pop(), damaged)
-            if restored:
-                self._set_aside(damaged, restored.step)
-                return self._accept(restored, local_step)
-            if damaged and not self._saver:  # the writer's retention may have moved on meanwhile
-                durable = [step for step in self._durable_steps() if step not in damaged]
-        if damaged:
-            reasons = listing([f"step {step}: {error}" for step, error in damaged.items()])
-            raise DamageError(
-                f"Every step in {self._run} is damaged:{reasons}\nNothing was changed. To start afresh, "
-                "move them away or use another folder."
-            )
-        return None
+                offers += [
+                    (x, True) for x in self._saver.local.offers(self._channel) if x not in self._useless
+                ]
+        return max(offers, key=lambda found: (found[0].step, found[1]), default=None)
 
-    def _durable_steps(self) -> list[int]:
-        if self._saver:
-            return list(self._saver.run.steps)
-        return self._channel.lead(f"listing {self._run}", lambda _: steps.committed_steps(self._run))
+    def _check_doubtful(self, step: int) -> None:
+        """Above the step that is about to be tried, there may be what is left of a newer one."""
+        for number, name, state in self._durable.doubtful:
+            where = self._durable.location / name
+            if number > step and state == State.DANGLING:  # perhaps to a disk that is not mounted yet
+                raise UsageError(
+                    f"{where} is {state}, and would be the newest step. Bring back what it led to, or remove "
+                    f"it to continue from step {step}."
+                )
+            if number > step and number not in self._damaged:
+                self._note_damage(number, "it holds no files; a cleaner may have purged them")
 
-    def _restore_durable(self, step: int) -> Restored:
-        def open_step() -> Checkpoint:
-            source = open_folder(self._run / str(step))
-            if source.step != step:
-                raise DamageError(f"its manifest is that of step {source.step}")
-            return source
+    def _restore(self, tier: Source, offer: Offer, name: str) -> Restored:
+        return restore(
+            self._channel, tier.open(self._channel, offer, self._request), self._request, self._options, name
+        )
 
-        return restore(self._channel, open_step, self._request, self._options, f"step {step}")
-
-    def _try_durable(self, step: int, damaged: dict[int, DamageError]) -> Restored | None:
+    def _try_durable(self, offer: Offer) -> Restored | None:
         try:
-            return self._restore_durable(step)
+            return self._restore(self._durable, offer, f"step {offer.step}")
         except DamageError as error:
-            message = f"Step {step} in {self._run} is damaged: {error}"
-            if not self._options.checkpoint_fallback:
-                raise DamageError(
-                    f"{message}\nWith checkpoint_fallback=true, an older step would be tried."
-                ) from error
-            self._warn(message)
-            damaged[step] = error
+            self._note_damage(offer.step, str(error))
             return None
 
-    def _try_local(self, wanted: LocalStep, newest_durable: int) -> Restored | None:
+    def _note_damage(self, step: int, reason: str) -> None:
+        message = f"Step {step} in {self._durable.location} is damaged: {reason}"
+        if not self._options.checkpoint_fallback:
+            raise DamageError(f"{message}\nWith checkpoint_fallback=true, an older step would be tried.")
+        self._warn(message)
+        self._damaged[step] = reason
+
+    def _try_local(self, offer: Offer) -> Restored | None:
         assert self._saver
-        name, open_step = f"local step {wanted.step}", None
+        name, open_step = f"local step {offer.step}", None
         try:
             with self._saver.tolerating_local_stall():
                 if self._saver.local:
-                    open_step = self._saver.local.gather(self._channel, wanted, newest_durable)
+                    open_step = self._saver.local.open(self._channel, offer, self._request)
             if open_step:
                 return restore(self._channel, open_step, self._request, self._options, f"the {name}")
         except (DamageError, StorageError) as error:
             self._warn(f"The {name} cannot be used, so falling back to an older one: {error}")
+        self._useless.add(offer)
         return None
-
-    def _set_aside(self, damaged: dict[int, DamageError], good: int) -> None:
-        for step in damaged:
-            message = f"Falling back to step {good} from the damaged step {step}"
-            if self._saver:
-                message += f", which was set aside as {self._saver.run.set_aside(self._channel, step)}"
-            self._warn(f"{message}.")
-
-    def _accept(self, restored: Restored, local_step: LocalStep | None = None) -> Restored:
-        if self._saver:
-            self._saver.resumed(restored, local_step)
-        return restored
 
     def _warn(self, message: str) -> None:
         if self._channel.is_leader:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,12 +9,13 @@ from concurrent.futures import Future
 import numpy as np
 
 from ...runtime import threads
-from ...runtime.agreement import Channel, Progress
-from ...runtime.bounded_io import Pump
+from ...runtime.agreement import Channel
+from ...runtime.bounded_io import BoundedIO
 from ...runtime.errors import DamageError, StorageError, UsageError
 from ...runtime.mesh import process_slices
+from ...runtime.progress import Progress
 from ..arrays.tiling import Box, Index, cut, overlaps, whole
-from ..format.native import Checkpoint
+from ..format.checkpoint import Checkpoint
 from ..options import Options
 from .assembly import Assembly
 from .exchange import Exchange, has_collectives
@@ -41,9 +41,11 @@ class ArrayReader:
         self._channel, self._source, self._assemblies = channel, source, assemblies
         self._progress = Progress()
         # A read from a bucket is held twice, by TensorStore and by us, and two streams of them may run.
-        thread_count = 64 if source.location.is_bucket else min(32, 2 * (os.cpu_count() or 1))
+        thread_count = source.location.capabilities.read_streams
         memory = min(options.memory_cap // 8, thread_count * 16 * 2**20)
-        self._pump = Pump(memory, thread_count, options.checkpoint_timeout_seconds, self._progress)
+        self._reads = BoundedIO(
+            "reading chunks", memory, thread_count, options.checkpoint_timeout_seconds, self._progress
+        )
         self._plan = self._make_plan(options)
         if self._plan.rounds and not has_collectives():
             raise StorageError(
@@ -74,7 +76,7 @@ class ArrayReader:
         progress.total_bytes += sum(
             self._chunk_bytes(key) for round_ in plan.rounds for key in self._to_read(round_)
         )
-        own = threads.submit(self._read_own)
+        own = threads.start("reading chunks", self._read_own)
         exchange = Exchange(plan.routes) if plan.rounds else None
         reads: dict[int, Future[dict[int, np.ndarray]]] = {}
 
@@ -83,7 +85,7 @@ class ArrayReader:
         def advance(number: int, progress: Progress) -> None:
             """Reads round `number` while the one before it is exchanged."""
             if number < len(plan.rounds):
-                reads[number] = threads.submit(self._read_round, plan.rounds[number])
+                reads[number] = threads.start("reading a round", self._read_round, plan.rounds[number])
             if exchange and number > 0:
                 held = reads.pop(number - 1).result()
                 exchange.run(plan.rounds[number - 1].route_bytes, held, progress.touch)
@@ -140,7 +142,7 @@ class ArrayReader:
                     )
 
         keys = ((need, chunk) for need, own in enumerate(self._plan.own) for chunk in own)
-        self._pump.run(((self._chunk_bytes(key), key) for key in keys), read)
+        self._reads.run(((self._chunk_bytes(key), key) for key in keys), read)
 
     def _to_read(self, round_: Round) -> dict[tuple[int, Index], list[tuple[int, int, Piece]]]:
         """This process's chunks of a round, each with its pieces and their (route, offset)."""
@@ -165,7 +167,7 @@ class ArrayReader:
                     slot = held[route][offset : offset + piece.nbytes]
                     slot.view(part.dtype).reshape(part.shape)[...] = part
 
-        self._pump.run(((self._chunk_bytes(key), key) for key in sorted(wanted)), read)
+        self._reads.run(((self._chunk_bytes(key), key) for key in sorted(wanted)), read)
         return held
 
     def _paste_round(self, round_: Round, held: dict[int, np.ndarray]) -> None:

@@ -1,35 +1,55 @@
 """Putting pieces together into the leaves that a template asks for."""
 
-import math
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 
 from ...runtime import private
-from ...runtime.errors import MismatchError, UsageError
-from ..arrays.tiling import Box, Group, Index, cut, placement, whole
-from ..arrays.tree import PYTHON_DTYPES, Kind, Leaf, Shape
-from ..saving.snapshot import is_global
-from .exchange import ALIGNMENT, aligned_empty
+from ...runtime.errors import MismatchError
+from ..arrays.tiling import Box, Group, Index, box_of, cut, placement, spans, whole
+from ..arrays.tree import Leaf
+from . import buffers
+from .buffers import Blank, Wish
+from .template import Form, Target
+
+
+def assemblies_for(targets: Sequence[Target], members: Group) -> list["Assembly"]:
+    blanks = buffers.device_blanks([_wish(target, members) for target in targets])
+    return [Assembly(target, members, own) for target, own in zip(targets, blanks, strict=True)]
+
+
+def _wish(target: Target, members: Group) -> Wish | None:
+    """For an array whose stored bytes are those that CPU devices will hold."""
+    stored, sharding = target.stored, target.sharding
+    if not (stored.shape and spans(sharding, members)) or target.dtype != stored.numpy_dtype:
+        return None
+    place = placement(sharding, len(stored.shape))
+    devices = tuple(place.local_cells)
+    if not devices or devices[0].platform != "cpu" or sharding.memory_kind != "device":
+        return None
+    return Wish(devices, place.tiling.cell_shape(stored.shape), target.dtype) if stored.nbytes else None
 
 
 class Assembly:
     """Collects this process's cells of one array. The last piece moves it to its devices."""
 
-    def __init__(self, stored: Leaf, template: Any, members: Group) -> None:
-        self.stored, self._template = stored, template
-        self.result: Any = None
-        rank = len(stored.shape)
-        self._spread = is_global(template, members) and _sharding_of(template) is not None
-        self.tiling = placement(template.sharding, rank).tiling if self._spread else whole(members, rank)
+    def __init__(self, target: Target, members: Group, blanks: dict[Any, Blank] | None = None) -> None:
+        self._target, self.stored, self._blanks = target, target.stored, blanks
+        self._result: Any = None
+        stored, rank = target.stored, len(target.stored.shape)
+        self._placement = placement(target.sharding, rank) if target.form is Form.DEVICE else None
+        self._spread = spans(target.sharding, members)
+        self.tiling = self._placement.tiling if self._placement and self._spread else whole(members, rank)
         self.cell_shape = self.tiling.cell_shape(stored.shape)
-        if any(size % count for size, count in zip(stored.shape, self.tiling.grid, strict=True)):
-            raise UsageError(
-                f"{stored.path}: {stored.type_name} cannot be split {list(self.tiling.grid)} ways."
-            )
         self._cells: dict[Index, np.ndarray] = {}
+        if blanks and self._placement:
+            self._cells = {
+                cell: blanks[device].memory for device, cell in self._placement.local_cells.items()
+            }
         self._lock = threading.Lock()
         self._count = self.tiling.count_held(jax.process_index())
         self._missing = stored.nbytes // self.tiling.holders.size * self._count
@@ -40,7 +60,9 @@ class Assembly:
     def _cell(self, cell: Index) -> np.ndarray:
         with self._lock:
             if cell not in self._cells:
-                self._spare = self._spare or _allocate(self._count, self.cell_shape, self.stored.numpy_dtype)
+                self._spare = self._spare or buffers.host_cells(
+                    self._count, self.cell_shape, self.stored.numpy_dtype
+                )
                 self._cells[cell] = self._spare.pop()
             return self._cells[cell]
 
@@ -59,80 +81,94 @@ class Assembly:
         if complete:
             self._finish()
 
+    def abandon(self) -> None:
+        """Frees the devices at once, whoever still refers to this object: an error's traceback does."""
+        with self._lock:
+            self._missing, self._cells, self._spare, self._blanks, self._result = -1, {}, [], None, None
+
+    def take(self) -> Any:
+        """The finished value.
+
+        For the caller's thread, since a layout or a key takes a program on all hosts.
+        """
+        value, target, self._result = self._result, self._target, None
+        if target.layout is not None and not _has_layout(value, target.layout):
+            value = jax.device_put(value, Format(target.layout, target.sharding), donate=True)
+        return jax.random.wrap_key_data(value, impl=self.stored.key_impl) if self.stored.key_impl else value
+
     def _finish(self) -> None:
-        stored, template, cells = self.stored, self._template, self._cells
-        self._cells = {}
+        cells, blanks, self._cells, self._blanks = self._cells, self._blanks, {}, None
+        target, stored = self._target, self.stored
         if not stored.nbytes:
-            host = np.zeros(stored.shape, stored.numpy_dtype)
-        elif self._spread:
-            host = None
-        else:
-            host = cells[(0,) * len(stored.shape)]
-        if host is not None and (value := _host_value(stored, template, host)) is not None:
-            self.result = value
-            return
-
-        def part(box: Box) -> np.ndarray:
-            if host is not None:
-                return cut(host, box)
-            return cells[
-                tuple((span.start or 0) // width for span, width in zip(box, self.cell_shape, strict=True))
-            ]
-
-        self.result = _device_value(stored, template, part)
-
-
-def _allocate(count: int, shape: Shape, dtype: np.dtype[Any]) -> list[np.ndarray]:
-    """Aligned cells in one block: the kernel backs that with huge pages, which halves the time to fill it."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    stride = -(-nbytes // ALIGNMENT) * ALIGNMENT
-    block = aligned_empty(count * stride).reshape(count, stride)[:, :nbytes].view(dtype)
-    return [row.reshape(shape) for row in block]
-
-
-def _sharding_of(template: Any) -> Any:
-    """None for an array that was never committed to a device, so that jit may still move it."""
-    uncommitted = (
-        isinstance(template, jax.Array) and not template.committed and template.sharding.num_devices == 1
-    )
-    return None if uncommitted else template.sharding
-
-
-def _host_value(stored: Leaf, template: Any, array: np.ndarray) -> Any:
-    """The value, if it belongs on the host."""
-    if isinstance(template, np.ndarray):
-        return array
-    if isinstance(template, np.generic):
-        return array[()]
-    if not isinstance(template, jax.Array | jax.ShapeDtypeStruct):
-        return type(template)(array.item())
-    if isinstance(template, jax.Array) or template.sharding is not None or stored.kind is Kind.ARRAY:
-        return None
-    if stored.kind is Kind.NUMPY:  # a bare shape does not say where, so it comes back as it was
-        return array
-    return array.item() if stored.dtype in PYTHON_DTYPES.values() else array[()]
-
-
-def _device_value(stored: Leaf, template: Any, part: Any) -> jax.Array:
-    dtype = stored.numpy_dtype if stored.key_impl else template.dtype  # they differ for a Python number only
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise MismatchError(
-            f"{stored.path} is {stored.type_name}, which JAX would narrow. Set jax_enable_x64."
+            cells = {(0,) * len(stored.shape): np.zeros(stored.shape, stored.numpy_dtype)}
+        if target.dtype != stored.numpy_dtype:
+            cells = {at: _converted(target, cell) for at, cell in cells.items()}
+        value = (
+            self._on_devices(cells, blanks)
+            if target.form is Form.DEVICE
+            else _on_host(target, *cells.values())
         )
+        with self._lock:
+            self._result = value if self._missing == 0 else None
 
-    def typed(box: Box) -> np.ndarray:
-        return part(box).astype(dtype, copy=False)
+    def _on_devices(self, cells: dict[Index, np.ndarray], blanks: dict[Any, Blank] | None) -> jax.Array:
+        assert self._placement
+        target, shape, local = self._target, self.stored.shape, self._placement.local_cells
+        shards: dict[Any, Any]
+        if blanks:
+            for device, cell in local.items():  # replicas
+                if blanks[device].memory is not cells[cell]:
+                    blanks[device].memory[...] = cells[cell]
+            shards = {device: blanks[device].shard for device in local}
+        elif self._spread and self.stored.nbytes:
+            shards = {device: cells[cell] for device, cell in local.items()}
+        else:
+            (array,), tile = cells.values(), self._placement.tiling.cell_shape(shape)
+            shards = {device: cut(array, box_of(shape, tile, cell)) for device, cell in local.items()}
+        kind = private.array_type(shape, target.dtype, target.weak_type, target.sharding)
+        on_cpu = any(device.platform == "cpu" for device in local)
+        return private.array_from_shards(kind, target.sharding, shards, target.committed, copy=on_cpu)
 
-    if (sharding := _sharding_of(template)) is None:
-        array = jax.device_put(typed((slice(None),) * len(stored.shape)))
-    else:
-        array = jax.make_array_from_callback(stored.shape, sharding, typed, dtype)  # type: ignore[arg-type]
-    if stored.key_impl:
-        return jax.random.wrap_key_data(array, impl=stored.key_impl)
-    return private.with_weak_type(array) if template.weak_type else array
+
+def _has_layout(array: Any, wanted: Any) -> bool:
+    """What a layout leaves open, such as its tiling, may be anything."""
+    own = array.format.layout
+    return own is None or (
+        own.major_to_minor == wanted.major_to_minor and wanted.tiling in (None, own.tiling)
+    )
 
 
-def plain_value(stored: Leaf, template: Any) -> Any:
-    """A string, or an integer too large for an array."""
-    assert stored.text is not None
-    return type(template)(int(stored.text) if stored.dtype else stored.text)
+def _on_host(target: Target, array: np.ndarray) -> Any:
+    if target.form is Form.NUMPY:
+        return array
+    return as_python(target.stored, target.python_type, array.item()) if target.python_type else array[()]
+
+
+def as_python(stored: Leaf, python_type: type, value: Any) -> Any:
+    try:
+        return python_type(value)
+    except (ValueError, TypeError) as error:  # an enum that lacks this member
+        raise MismatchError(f"{stored.label}: {error}") from None
+
+
+def _converted(target: Target, cell: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        converted = cell.astype(target.dtype)
+    if not target.may_round and not _stands_for(converted, cell.item()):
+        raise MismatchError(
+            f"{target.stored.label} was saved as the number {cell.item()!r}, which does not fit the "
+            f"template's {target.dtype}. Give the template a Python number or a wider type."
+        )
+    return converted
+
+
+def _stands_for(narrow: np.ndarray, number: Any) -> bool:
+    """A fraction may round, as it did whenever JAX computed with it. Nothing else may change."""
+    if isinstance(number, complex):
+        return _stands_for(narrow.real, number.real) and _stands_for(narrow.imag, number.imag)
+    value = narrow.item()
+    if value == number or number != number:
+        return True
+    if not isinstance(number, float) or value == 0 or not np.isfinite(value):
+        return False
+    return not number.is_integer() or float(str(narrow)) == number  # 1e20 is no count

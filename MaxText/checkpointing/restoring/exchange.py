@@ -1,8 +1,6 @@
 """Moves raw bytes between processes over their devices' interconnect."""
 
-import contextlib
 import functools
-import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,32 +9,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...runtime.distributed import compile_alike
+from .buffers import aligned_empty
 from .exchange_plan import ExchangePlanner, Transfer
 from .plan import Route
 
-ALIGNMENT = 64
-_HUGE_PAGE = 2 * 2**20
 _SPEC = PartitionSpec("process", "lane")
 _WORD = np.dtype(np.uint32)  # floats would have their NaNs and denormals tidied on the way
 
 
 def has_collectives() -> bool:
     return jax.default_backend() != "cpu" or bool(jax.config.values["jax_cpu_collectives_implementation"])
-
-
-def aligned_empty(nbytes: int) -> np.ndarray:
-    """Uninitialised bytes that a CPU device adopts without a copy. Never reuse them."""
-    spare: np.ndarray
-    if nbytes and nbytes % _HUGE_PAGE == 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Whole huge pages save the 512 faults of two ragged ends. malloc's header would make the slack real.
-        alignment, pages = _HUGE_PAGE, mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel may have none
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        spare = np.frombuffer(pages, np.uint8)
-    else:
-        alignment, spare = ALIGNMENT, np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -spare.__array_interface__["data"][0] % alignment
-    return spare[start : start + nbytes]
 
 
 class Exchange:
@@ -63,7 +45,8 @@ class Exchange:
             for route in transfer.sends:
                 slot[start : start + route_bytes[route]] = held[route]
                 start += route_bytes[route]
-            slot, start = self._permute(transfer, slot), 0
+            with jax.set_mesh(None):  # the caller's is not ours
+                slot, start = self._permute(transfer, slot), 0
             for route in transfer.receives:
                 held[route] = slot[start : start + route_bytes[route]]
                 start += route_bytes[route]

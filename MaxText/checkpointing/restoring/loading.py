@@ -2,170 +2,162 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh
 
 from ...runtime import errors
-from ...runtime.agreement import Channel
-from ...runtime.errors import DamageError, UsageError
-from ...runtime.log import format_bytes, logger
-from ...runtime.storage import Location, locate
-from ..arrays import tree
-from ..arrays.tree import Kind, Leaf
-from ..directory import listing as steps
-from ..format import manifest
-from ..format import orbax_metadata as orbax
-from ..format.iterator_state import DataIterator
-from ..format.native import Checkpoint, OwnCheckpoint
-from ..format.stock_orbax import ForeignCheckpoint
+from ...runtime.agreement import Channel, Seat
+from ...runtime.log import logger
+from ...runtime.storage import PathLike, locate
+from ..arrays.tiling import is_global
+from ..directory.finding import find, find_item, naming_damage, open_folder
+from ..format.checkpoint import Checkpoint
+from ..format.iterator_state import DataIterator, by_item
 from ..options import Options
-from ..saving.snapshot import is_global
 from .array_reader import check_mode
-from .step_reader import Adapter, Request, Restored, on_active_mesh, restore
-
-PathLike = str | os.PathLike[str] | Location
+from .matching import Surgery
+from .step_reader import Adapter, Request, restore
+from .template import outline
 
 _one_load_at_a_time = threading.Lock()
 
 
 def load(
     path: PathLike,
-    template: Any,
+    template: Any = None,
     options: Options | None = None,
     partial: bool = False,
     *,
     data_iterator: DataIterator | None = None,
     adapt: Adapter | None = None,
     config: Mapping[str, Any] | None = None,
+    surgery: Surgery | None = None,
 ) -> Any:
-    """Returns the checkpoint at `path` in the structure, types and shardings of `template`.
-
-    `path` names a step, its `items`, or a run's folder, which means its newest step. With `partial`, stored
-    leaves that the template lacks are not read:
+    """Reads one checkpoint, ours or stock Orbax's.
 
         params = load("runs/demo/checkpoints", {"params": abstract_params}, partial=True)["params"]
+        notes = load("runs/demo/checkpoints/400/notes")
 
-    If the template has arrays that span processes, or the restore mode is not `direct`, all must call this.
+    If the result has arrays that span processes, or the restore mode is not `direct`, all must call this.
+
+    Args:
+        path: a step, one of its items, or a run's folder, which means its newest step.
+        template: a tree of arrays or `jax.ShapeDtypeStruct`s with the structure, types and shardings to
+            return. Without one, the tree comes back as dicts and lists, sharded as it was if this job has
+            those devices.
+        options: the restore mode, the memory cap and the time-out count.
+        partial: whether stored leaves that the template lacks may be left unread.
+        data_iterator: is set to the stored position.
+        adapt: bridges another layout; see `Adaptation`.
+        config: its changes are named if the checkpoint does not fit.
+        surgery: how else the template may differ; see `Surgery`.
+
+    Returns:
+        The state, or the item that `path` names.
+
+    Raises:
+        UsageError: there is no checkpoint at `path`.
+        MismatchError: it does not fit the template.
+        DamageError: it is damaged.
+        StorageError: it cannot be read just now.
     """
-    options, template = options or Options(), on_active_mesh(template)
-    request = Request(template, data_iterator, partial, adapt, config)
-    with _channel(template, options) as channel:
+    options = options or Options()
+    with _channel(path, template, options) as channel:
         check_mode(options, channel)
-        location = locate(channel.lead(f"looking for {path}", lambda _: str(find(path))))
+        folder, item = channel.lead(f"looking for {path}", lambda _: _find(path))
+        location = locate(folder)
+        request = Request(
+            None if item else template,
+            by_item(data_iterator),
+            {item: template} if item else {},
+            partial,
+            surgery or Surgery(),
+            adapt,
+            config,
+            wants_state=not item,
+        )
         with naming_damage(location):
             restored = restore(channel, lambda: open_folder(location), request, options, str(location))
-    logger.info("Loaded %s (%s).", location, summary(restored))
-    return restored.state
-
-
-def summary(restored: Restored) -> str:
-    return f"{format_bytes(restored.nbytes)} in {restored.seconds:.2f} s"
+    logger.info("Loaded %s (%s).", location, restored.summary())
+    return restored.items[item] if item else restored.state
 
 
 def describe(path: PathLike) -> Any:
-    """The stored tree as dicts and lists of `jax.ShapeDtypeStruct`, with no array read. It is a template."""
-    leaves = list(open_checkpoint(path).leaves.values())
-    return tree.nest(leaves, [_outline(leaf) for leaf in leaves])
+    """The stored state's outline, with no array read. It is a template.
 
+        shapes = describe("runs/demo/checkpoints")
 
-def _outline(leaf: Leaf) -> Any:
-    if leaf.kind is Kind.EMPTY:
-        return {"Dict": {}, "List": [], "Tuple": ()}.get(leaf.text or "")
-    if leaf.text is not None:
-        return int(leaf.text) if leaf.dtype else leaf.text
-    raw = jax.ShapeDtypeStruct(leaf.shape, leaf.numpy_dtype)
-    return (
-        jax.eval_shape(functools.partial(jax.random.wrap_key_data, impl=leaf.key_impl), raw)
-        if leaf.key_impl
-        else raw
-    )
+    Args:
+        path: as for `load`.
+
+    Returns:
+        Dicts and lists of `jax.ShapeDtypeStruct`, with strings and empty nodes as they were saved.
+
+    Raises:
+        UsageError: there is no checkpoint at `path`.
+        DamageError: its metadata is damaged.
+    """
+    stored = open_checkpoint(path)
+    return outline(stored, stored.state_item, placed=False) if stored.state_item else {}
 
 
 def open_checkpoint(path: PathLike) -> Checkpoint:
-    """Opens what `load` would read, for tools that go through it leaf by leaf."""
+    """Opens what `load` would read, for tools that go through it leaf by leaf.
+
+    See `Checkpoint` for an example.
+
+    Args:
+        path: as for `load`.
+
+    Returns:
+        The checkpoint, with its state's metadata read.
+
+    Raises:
+        UsageError: there is no checkpoint at `path`.
+        DamageError: its metadata is damaged.
+    """
     try:
         location = find(path)
         with naming_damage(location):
-            return open_folder(location)
+            stored = open_folder(location)
+            stored.leaves  # noqa: B018
+            return stored
     except OSError as error:
         raise errors.explain(error) from error
 
 
-def find(path: PathLike) -> Location:
-    """The step's folder, or the tree's own if it is not a step's `items`."""
-    location = locate(path)
-    if location.name == orbax.ITEMS and _is_step(location.parent.children()):
-        location = location.parent
-    names = location.children()
-    if steps.is_unfinished(location, names):
-        raise UsageError(f"{location} was never finished.{_nearby(location)}")
-    if _is_step(names) or orbax.TREE_METADATA in names:
-        return location
-    for run in (location, location / "checkpoints"):
-        if found := steps.committed_steps(run):
-            return run / str(found[-1])
-    raise UsageError(f"There is no checkpoint at {location}.{_nearby(location)}")
-
-
-def _is_step(names: list[str]) -> bool:
-    return bool({manifest.FILE, orbax.STEP_METADATA, orbax.ITEMS} & set(names))
-
-
-def _nearby(location: Location) -> str:
-    for run in (location.parent, location.parent.parent):
-        with contextlib.suppress(OSError):
-            if found := steps.committed_steps(run):
-                return f" {run} has {steps.name_steps(found)}."
-    return " No steps were found nearby either."
-
-
-def open_folder(location: Location) -> Checkpoint:
-    names = location.children()
-    if manifest.FILE in names:
-        return OwnCheckpoint(location)
-    if orbax.TREE_METADATA in names:
-        return ForeignCheckpoint(location, location)
-    if (
-        orbax.STEP_METADATA in names
-        and orbax.OUR_TAG.encode() in (location / orbax.STEP_METADATA).read_bytes()
-    ):
-        raise DamageError(f"{manifest.FILE} is missing")
-    trees = [name for name in names if name == orbax.ITEMS] or [
-        name for name in names if orbax.TREE_METADATA in (location / name).children()
-    ]
-    if len(trees) > 1:
-        raise UsageError(f"{location} holds several trees ({', '.join(trees)}); name the folder of one.")
-    return ForeignCheckpoint(location, location / (trees[0] if trees else orbax.ITEMS))
+def _find(path: PathLike) -> tuple[str, str | None]:
+    location, item = find_item(path)
+    return str(location), item
 
 
 @contextlib.contextmanager
-def naming_damage(location: Location) -> Iterator[None]:
-    """Adds to a `DamageError` which checkpoint it is about."""
-    try:
-        yield
-    except DamageError as error:
-        if not location.children():
-            raise errors.StorageError(f"{location} was deleted while it was being read.") from error
-        raise DamageError(f"{location} is damaged: {error}") from error
-
-
-@contextlib.contextmanager
-def _channel(template: Any, options: Options) -> Iterator[Channel]:
-    everyone = tuple(range(jax.process_count()))
-    spans_processes = len(everyone) > 1 and any(
-        is_global(value, everyone) for value in jax.tree.leaves(template)
-    )
-    if not spans_processes and options.checkpoint_restore_mode == "direct":
-        yield Channel(options.checkpoint_timeout_seconds, alone=True)
+def _channel(path: PathLike, template: Any, options: Options) -> Iterator[Channel]:
+    if options.checkpoint_restore_mode == "direct" and not _spans_processes(path, template):
+        yield Channel(options.checkpoint_timeout_seconds, Seat.alone())
         return
     with _one_load_at_a_time:
         channel = _shared_channel()
         channel.timeout = options.checkpoint_timeout_seconds
         yield channel
+
+
+def _spans_processes(path: PathLike, template: Any) -> bool:
+    if jax.process_count() == 1:
+        return False
+    if template is None and not find_item(path)[1] and (stored := open_checkpoint(path)).state_item:
+        template = outline(stored, stored.state_item, placed=True)
+    everyone, mesh = tuple(range(jax.process_count())), jax.sharding.get_mesh()
+
+    def spans(value: Any) -> bool:
+        on_active_mesh = isinstance(getattr(getattr(value, "sharding", None), "mesh", None), AbstractMesh)
+        return not mesh.empty and mesh.is_multi_process if on_active_mesh else is_global(value, everyone)
+
+    return any(map(spans, jax.tree.leaves(template)))
 
 
 @functools.cache

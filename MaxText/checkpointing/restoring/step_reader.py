@@ -1,165 +1,298 @@
-"""Restoring one checkpoint into a template: the strict comparison first, then the arrays."""
+"""Restoring one checkpoint on all processes: the strict comparison first, then the arrays.
+
+The package's `manager` numbers the whole protocol.
+"""
 
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-import jax
-
-from ...runtime.agreement import Channel, Progress
+from ...runtime.agreement import Channel
 from ...runtime.errors import MismatchError, listing
-from ...runtime.gc_pause import collector_paused
-from ...runtime.log import logger
+from ...runtime.gc_pause import gc_paused
+from ...runtime.log import format_bytes, logger
+from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..arrays import tree
 from ..arrays.sharding_checks import validate
-from ..arrays.tree import FlatTree, Kind, Leaf
-from ..format import iterator_state as data_position
-from ..format.iterator_state import DataIterator
-from ..format.manifest import Manifest
-from ..format.native import Checkpoint
+from ..arrays.tree import Kind, Leaf
+from ..format import iterator_state
+from ..format.checkpoint import Checkpoint, Files
+from ..format.manifest import ITERATOR, ItemKind, Manifest
+from ..format.orbax_metadata import ONLY_LEAF
 from ..options import Options
+from . import matching, template
 from .array_reader import ArrayReader
-from .assembly import Assembly, plain_value
+from .assembly import as_python, assemblies_for
+from .matching import Surgery
 
 
 @dataclasses.dataclass(frozen=True)
 class Adaptation:
-    """How to read a checkpoint whose layout is not the template's."""
+    """How to read a checkpoint whose layout is not the template's. An `adapt` function returns one.
+
+        def adapt(stored, template):  # older steps call it "weights"
+            if "weights" not in stored.leaves:
+                return Adaptation(template)
+            return Adaptation({"weights": template["w"]}, finish=lambda state: {"w": state["weights"]})
+
+    Attributes:
+        template: what to read, in the stored layout.
+        finish: turns what was read into what was asked for.
+        ignore: top-level keys that may be stored without being wanted.
+        needs_data_position: whether a step without one is an error, if an iterator is given.
+    """
 
     template: Any
-    """What to read, in the stored layout."""
     finish: Callable[[Any], Any] = lambda state: state
-    """Turns what was read into what was asked for."""
     ignore: tuple[str, ...] = ()
-    """Top-level keys that may be stored without being wanted."""
     needs_data_position: bool = True
 
 
 Adapter = Callable[[Checkpoint, Any], Adaptation]
 
 
+@runtime_checkable
+class SelfLoading(Protocol):
+    """An item that reads its own files. They have been checked against the manifest by then."""
+
+    def load_from(self, folder: Location) -> Any:
+        """Runs on the caller's thread of every process, and returns the item's value."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
-    template: Any
-    data_iterator: DataIterator | None = None
+    """What the caller has asked for."""
+
+    template: Any = None
+    """The state's. With None, it is read as it was saved."""
+    iterators: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    items: Mapping[str, Any] | Callable[[Checkpoint], Mapping[str, Any]] | None = None
+    """A template or None for each, or what finds them in a checkpoint. None: all that need no receiver."""
     partial: bool = False
+    surgery: Surgery = dataclasses.field(default_factory=Surgery)
     adapt: Adapter | None = None
     config: Mapping[str, Any] | None = None
+    wants_state: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
+    """What a restore gives.
+
+    Attributes:
+        step: the step's number; None for a checkpoint that has none.
+        state: in the form of the template.
+        location: the step's folder.
+        manifest: where it came from; None for a step of stock Orbax.
+        nbytes: the size of its arrays.
+        seconds: how long the restore took.
+        items: the other named items, if any were asked for or there was no template at all.
+    """
+
     step: Any
-    """The step's number; None for a checkpoint that has none."""
     state: Any
     location: Location
     manifest: Manifest | None
     nbytes: int
     seconds: float
+    items: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def metadata(self) -> Any:
         """What was passed to `save` as `metadata`."""
         return self.manifest.metadata if self.manifest else None
 
+    def summary(self) -> str:
+        return f"{format_bytes(self.nbytes)} in {self.seconds:.2f} s"
 
-@collector_paused()
+
+@gc_paused()
 def restore(
     channel: Channel, open_source: Callable[[], Checkpoint], request: Request, options: Options, name: str
 ) -> Restored:
-    """Restores on all processes. `name`, such as "step 5", is for messages."""
+    """`name`, such as "step 5", is for messages."""
     started, phase = time.perf_counter(), f"restoring {name}"
-    iterator = request.data_iterator
-    opened: list[Any] = []
-
-    def open_and_compare(progress: Progress) -> None:
-        source = open_source()
-        progress.advance()
-        if channel.is_leader:
-            source.check_files()
-        how = request.adapt(source, request.template) if request.adapt else Adaptation(request.template)
-        flat = tree.flatten(how.template)
-        _compare(source, flat, request, how.ignore)
-        states = None if iterator is None else _stored_position(source, how.needs_data_position)
-        opened.extend((source, how, flat, states))
-
-    channel.run(phase, open_and_compare)
-    source, how, flat, states = opened
-    validate(channel, flat, options)
-    with channel.preparing(phase):
-        values = [_prepare(source, *pair, channel) for pair in zip(flat.leaves, flat.values, strict=True)]
-        assemblies = [value for value in values if isinstance(value, Assembly)]
-        reader = ArrayReader(channel, source, assemblies, options)
-    reader.run(phase)
-    if iterator is not None and states is not None:  # last, so that a step that fails leaves it where it was
-        channel.run(phase, lambda _: data_position.apply(iterator, states, foreign=source.manifest is None))
-    state = flat.structure.unflatten(
-        [value.result if isinstance(value, Assembly) else value for value in values]
+    opened: list[_Opened] = []
+    channel.run(phase, lambda progress: opened.append(_Opened(open_source(), request, channel, progress)))
+    (step,) = opened
+    validate(channel, step.flat, options)
+    assemblies = []
+    try:
+        with channel.preparing(phase):
+            targets = template.targets_of(step.flat, step.match.stored, request.surgery.cast)
+            assemblies += assemblies_for([target for target in targets if target], channel.members)
+            reader = ArrayReader(channel, step.source, assemblies, options)
+        reader.run(phase)
+    except BaseException:
+        for assembly in assemblies:
+            assembly.abandon()
+        raise
+    arrays = (assembly.take() for assembly in assemblies)
+    rows = zip(step.flat.leaves, step.flat.values, step.match.stored, strict=True)
+    trees = step.flat.unflatten(
+        [next(arrays) if x else _plain(*row) for x, row in zip(targets, rows, strict=True)]
     )
-    nbytes = sum(assembly.stored.nbytes for assembly in assemblies)
+    step.hand_over(channel, phase)  # last, so that a step that fails leaves the iterators where they were
+    state, items = step.result(trees)
+    nbytes, source = sum(assembly.stored.nbytes for assembly in assemblies), step.source
     return Restored(
-        source.step,
-        how.finish(state),
-        source.location,
-        source.manifest,
-        nbytes,
-        time.perf_counter() - started,
+        source.step, state, source.location, source.manifest, nbytes, time.perf_counter() - started, items
     )
 
 
-def on_active_mesh(template: Any) -> Any:
-    """`jax.eval_shape` gives shardings with no devices; this thread's active mesh supplies them."""
-    mesh = jax.sharding.get_mesh()
-
-    def is_abstract(value: Any) -> bool:
-        own_mesh = getattr(getattr(value, "sharding", None), "mesh", None)
-        return isinstance(value, jax.ShapeDtypeStruct) and isinstance(own_mesh, jax.sharding.AbstractMesh)
-
-    def concrete(value: Any) -> Any:
-        sharding = None if mesh.empty else jax.sharding.NamedSharding(mesh, value.sharding.spec)
-        return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding, weak_type=value.weak_type)
-
-    return jax.tree.map(lambda value: concrete(value) if is_abstract(value) else value, template)
+def _plain(wanted: Leaf, value: Any, stored: Leaf | None) -> Any:
+    """A leaf that has no chunks: a string, an integer too large for an array, or one that is not read."""
+    if stored is None:
+        return type(value)() if wanted.kind is Kind.EMPTY and isinstance(value, dict | list) else value
+    return as_python(stored, type(value), int(stored.text or 0) if stored.dtype else stored.text)
 
 
-def _prepare(source: Checkpoint, wanted: Leaf, template: Any, channel: Channel) -> Any:
-    if wanted.kind is Kind.EMPTY:
-        return type(template)() if isinstance(template, dict | list) else template
-    stored = source.leaves[wanted.name]
-    return Assembly(stored, template, channel.members) if stored.has_chunks else plain_value(stored, template)
+class _Opened:
+    """A checkpoint that fits the request, with all of it read that is not an array."""
 
+    def __init__(self, source: Checkpoint, request: Request, channel: Channel, progress: Progress) -> None:
+        self.source, self._request, self._speaks = source, request, channel.is_leader
+        progress.advance()
+        source.check_files(channel.members.index(channel.process), channel.process_count, progress)
+        self._state_item = source.state_item if request.wants_state else None
+        if request.template is not None and self._state_item is None:
+            raise MismatchError(f"{self._where} holds no tree; it has {', '.join(source.items)}.")
+        self._how = Adaptation(None)
+        self._templates: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}
+        self._iterators, self._self_loading = dict(request.iterators), dict[str, SelfLoading]()
+        if self._state_item:
+            given = self._template_of(self._state_item, request.template)
+            self._how = request.adapt(source, given) if request.adapt else Adaptation(given)
+            self._templates[self._state_item] = self._how.template
+        for item, receiver in self._other_items().items():
+            self._sort(item, receiver)
+        self.flat = template.with_devices(tree.flatten(self._templates))
+        self.match = self._compare()
+        self._states = {item: self._position(item, iterator) for item, iterator in self._iterators.items()}
+        if self._speaks:
+            for doubt in source.doubts() if source.manifest is None else ():
+                logger.warning("%s: %s", source.location, doubt)
 
-def _compare(source: Checkpoint, flat: FlatTree, request: Request, ignore: tuple[str, ...]) -> None:
-    lines = tree.differences(source.leaves, flat, lambda leaf: request.partial or leaf.keys[0] in ignore)
-    if not lines:
-        return
-    where = source.location if source.step is None else f"Step {source.step} in {source.location.parent}"
-    message = f"{where} does not fit this model:{listing(lines)}"
-    if source.manifest and (changes := config_changes(source.manifest.config, request.config)):
-        # Sizes and switches shape a model; names and paths seldom do.
-        ranked = sorted(changes.items(), key=lambda change: not isinstance(change[1][1], int))
-        lines = [f"{key}={was} then, {now} now" for key, (was, now) in ranked]
-        message += f"\nIt was saved with another config:{listing(lines, 15)}"
-    raise MismatchError(message)
+    @property
+    def _where(self) -> str:
+        source = self.source
+        return (
+            str(source.location) if source.step is None else f"Step {source.step} in {source.location.parent}"
+        )
+
+    def _other_items(self) -> Mapping[str, Any]:
+        wanted, stored = self._request.items, self.source.items
+        if wanted is None:
+            others = {name for name, item in stored.items() if item.kind is not ItemKind.ITERATOR}
+            return dict.fromkeys(sorted(others - {self._state_item, ITERATOR, *self._iterators}))
+        wanted = wanted(self.source) if callable(wanted) else wanted
+        if missing := [name for name in wanted if name not in stored]:
+            raise MismatchError(
+                f"{self._where} has no item {', '.join(missing)}; it has {', '.join(stored)}."
+            )
+        return wanted
+
+    def _sort(self, item: str, receiver: Any) -> None:
+        source, described = self.source, self.source.items[item]
+        if isinstance(receiver, SelfLoading):
+            self._self_loading[item] = receiver
+        elif described.has_leaves:
+            self._templates[item] = self._template_of(item, receiver)
+        elif iterator_state.is_iterator(receiver):
+            self._iterators[item] = receiver
+        elif described.kind is ItemKind.JSON:
+            self._values[item] = source.json(item, *source.file_names(item)[:1])
+        elif described.kind is ItemKind.ITERATOR:
+            self._values[item] = list(source.positions(item) or ())
+        else:
+            self._values[item] = Files({name: source.file(item, name) for name in source.file_names(item)})
+
+    def _template_of(self, item: str, given: Any) -> Any:
+        if given is None:
+            return template.outline(self.source, item, placed=True)
+        return {ONLY_LEAF: given} if self.source.items[item].kind is ItemKind.ARRAY else given
+
+    def _compare(self) -> matching.Match:
+        source, request, ignore = self.source, self._request, self._how.ignore
+
+        def may_skip(leaf: Leaf) -> bool:
+            return request.partial or (leaf.item == self._state_item and leaf.keys[0] in ignore)
+
+        found = matching.match(
+            {item: source.tree(item) for item in self._templates}, self.flat, request.surgery, may_skip
+        )
+        if not found.problems:
+            return found
+        message = f"{self._where} does not fit this model:{listing(found.problems)}"
+        if source.manifest and (changes := config_changes(source.manifest.config, request.config)):
+            # Sizes and switches shape a model; names and paths seldom do.
+            ranked = sorted(changes.items(), key=lambda change: not isinstance(change[1][1], int))
+            lines = [f"{key}={was} then, {now} now" for key, (was, now) in ranked]
+            message += f"\nIt was saved with another config:{listing(lines, 15)}"
+        raise MismatchError(message)
+
+    def _position(self, item: str, iterator: Any) -> list[Any] | None:
+        stored, which = self.source.positions(item), "" if item == ITERATOR else f" for {item}"
+        if stored is not None:
+            return [stored[process] for process in iterator_state.needed(iterator, len(stored))]
+        if self._how.needs_data_position:
+            raise MismatchError(
+                f"{self.source.location} has no data position{which}, so the data would start again in "
+                "silence. If that is what you want, restore without the data iterator (in the trainer: "
+                "allow_fresh_data=true)."
+            )
+        if self._speaks:
+            logger.warning(
+                "%s has no data position%s, so the data starts afresh.", self.source.location, which
+            )
+        return None
+
+    def hand_over(self, channel: Channel, phase: str) -> None:
+        """Lets the items that load themselves do so, and sets the iterators."""
+
+        def set_iterators(progress: Progress) -> None:
+            for item, states in self._states.items():
+                if states is not None:
+                    from_grain = (
+                        self.source.manifest is None or self.source.items[item].kind is ItemKind.FILES
+                    )
+                    iterator_state.apply(self._iterators[item], states, from_grain)
+
+        if self._self_loading or self._states:
+            with channel.preparing(phase):
+                for item, loader in self._self_loading.items():
+                    self._values[item] = loader.load_from(self.source.folder(item))
+            channel.run(phase, set_iterators)
+
+    def result(self, trees: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The state, and the other items."""
+        if self._speaks and self.match.done:
+            logger.warning("In restoring %s:%s", self.source.location, listing(self.match.done, 20))
+        bare = {item for item in trees if self.source.items[item].kind is ItemKind.ARRAY}
+        values = {item: found[ONLY_LEAF] if item in bare else found for item, found in trees.items()}
+        state = self._how.finish(values.pop(self._state_item)) if self._state_item else None
+        asked_for = {
+            item: each for item, each in self._iterators.items() if item not in self._request.iterators
+        }
+        return state, values | self._values | asked_for
 
 
 def config_changes(
     stored: Mapping[str, Any] | None, current: Mapping[str, Any] | None
 ) -> dict[str, tuple[Any, Any]]:
-    """(then, now) for each key that both configs have, with different values."""
+    """What has changed between two configs.
+
+        config_changes(restored.manifest.config, config)  # {"learning_rate": (0.001, 0.0003)}
+
+    Args:
+        stored: the config of a checkpoint, or None.
+        current: that of this launch, or None.
+
+    Returns:
+        (then, now) for each key that both have, with different values.
+    """
     stored, current = stored or {}, current or {}
     return {key: (stored[key], now) for key, now in current.items() if stored.get(key, now) != now}
-
-
-def _stored_position(source: Checkpoint, required: bool) -> list[Any] | None:
-    states = source.data_states()
-    if states is None and required:
-        raise MismatchError(
-            f"{source.location} has no data position, so the data would start again in silence. If that is "
-            "what you want, restore without the data iterator (in the trainer: allow_fresh_data=true)."
-        )
-    if states is None and jax.process_index() == 0:
-        logger.warning("%s has no data position, so the data starts afresh.", source.location)
-    return states

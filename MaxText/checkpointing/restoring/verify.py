@@ -3,25 +3,25 @@
 import collections
 import dataclasses
 import functools
-import json
 import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...runtime.agreement import Progress
-from ...runtime.bounded_io import Pump, for_each
+from ...runtime.bounded_io import BoundedIO, for_each
 from ...runtime.errors import DamageError
 from ...runtime.storage import Location
 from ..arrays.tiling import Index, indices
 from ..arrays.tree import Leaf
-from ..format import manifest, zarr
-from ..format import ocdbt as stores
+from ..directory import listing
+from ..directory.finding import ManifestError, open_folder
+from ..format import chunk_table, manifest, ocdbt_writer, zarr
 from ..format import orbax_metadata as orbax
-from ..format.native import Checkpoint, ChunkId, OwnCheckpoint, read_small_file
-from ..format.ocdbt_index import OcdbtIndex
-from ..format.stock_orbax import ForeignCheckpoint
-from .loading import open_folder
+from ..format.checkpoint import Checkpoint, ChunkId
+from ..format.native import NativeCheckpoint
+from ..format.ocdbt_reader import OcdbtIndex
+from ..format.range_reader import Span, Wanted, fetch, read_small_file
+from ..format.stock_orbax import StockCheckpoint
 
 _MEMORY = 128 * 2**20
 
@@ -34,55 +34,45 @@ class Damage:
     problem: str
 
 
-@dataclasses.dataclass(frozen=True)
-class _BadValue:
-    """A chunk or an array's header."""
-
-    leaf: Leaf
-    key: str
-    problem: str
-
-
 class Verification:
     """Of the step in `location`. Storage that fails raises `StorageError`, and is never called damage."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
         self._found: list[Damage] = []
-        self._stored = self._open()
-        leaves = self._stored.leaves.values() if self._stored else ()
-        self.arrays = [leaf for leaf in leaves if leaf.has_chunks]
+        self._stored: Checkpoint = self._open()
+        self.arrays = [leaf for leaf in self._leaves() if leaf.has_chunks]
         self.nbytes = sum(leaf.nbytes for leaf in self.arrays)
-        self.has_checksums = isinstance(self._stored, OwnCheckpoint)
+        self.has_checksums = isinstance(self._stored, NativeCheckpoint)
+        self.doubts = self._stored.doubts()
+        self._index = functools.cache(self._open_index)
 
-    def _open(self) -> Checkpoint | None:
+    def _open(self) -> Checkpoint:
         try:
             return open_folder(self.location)
-        except DamageError as error:
-            ours = str(error).startswith(manifest.FILE)
-            self._found.append(Damage(manifest.FILE if ours else None, None, str(error)))
-        if ours:  # it is still an Orbax checkpoint, whose chunks carry their own checksums
+        except ManifestError as error:
+            self._found.append(Damage(manifest.FILE, None, str(error)))
+            return StockCheckpoint(self.location, None)  # its chunks still carry their own checksums
+
+    def _leaves(self) -> Iterator[Leaf]:
+        for name, item in self._stored.items.items():
             try:
-                return ForeignCheckpoint(self.location, self.location / orbax.ITEMS)
+                yield from self._stored.tree(name).values() if item.has_leaves else ()
             except DamageError as error:
                 self._found.append(Damage(None, None, str(error)))
-        return None
 
     def run(self, on_progress: Callable[[int], None] = lambda nbytes: None) -> list[Damage]:
         stored, found = self._stored, list(self._found)
-        if stored is None:
-            return found
         bad = self._check_chunks(stored, on_progress)
-        if isinstance(stored, OwnCheckpoint):
+        if isinstance(stored, NativeCheckpoint):
             found += _check_files(stored)
-            bad += filter(None, for_each(self.arrays, functools.partial(_check_header, stored)))
+            bad += filter(None, for_each(self.arrays, functools.partial(self._check_header, stored)))
         elif not found and (problem := _problem(stored.data_states)):
-            found.append(Damage("iter", None, problem))
-        return found + (self._by_file(stored, bad) if bad else [])
+            found.append(Damage(manifest.ITERATOR, None, problem))
+        return found + _by_file(bad)
 
-    def _check_chunks(self, stored: Checkpoint, on_progress: Callable[[int], None]) -> list[_BadValue]:
-        bad: list[_BadValue] = []
-        chunk_key = _zarr2_key if _is_zarr2(stored) else zarr.chunk_key
+    def _check_chunks(self, stored: Checkpoint, on_progress: Callable[[int], None]) -> list[Damage]:
+        bad: list[Damage] = []
 
         def chunks() -> Iterator[tuple[int, ChunkId]]:
             for leaf in self.arrays:
@@ -92,26 +82,55 @@ class Verification:
             if _problem(stored.read_chunks, batch):  # which names only the first
                 for leaf, index in batch:
                     if problem := _problem(stored.read_chunks, [(leaf, index)]):
-                        bad.append(_BadValue(leaf, chunk_key(leaf, index), problem))
+                        bad.append(Damage(self._file_of_chunk(stored, leaf, index), leaf.label, problem))
             on_progress(sum(leaf.nbytes // math.prod(leaf.chunk_grid) for leaf, _ in batch))
 
-        Pump(_MEMORY, min(8, os.cpu_count() or 1), math.inf, Progress()).run(chunks(), check)
+        BoundedIO("verifying", _MEMORY, min(8, os.cpu_count() or 1)).run(chunks(), check)
         return bad
 
-    def _by_file(self, stored: Checkpoint, bad: list[_BadValue]) -> list[Damage]:
-        """One finding for each leaf in each file."""
-        items = stored.items if isinstance(stored, ForeignCheckpoint) else self.location / orbax.ITEMS
-        prefix = "" if items == self.location else f"{items.name}/"
-        is_ocdbt = stored.manifest.use_ocdbt if stored.manifest else (items / stores.OCDBT_MANIFEST).exists()
-        index = OcdbtIndex(items, lambda: read_small_file(items, stores.OCDBT_MANIFEST))
-        groups: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
-        for value in sorted(bad, key=lambda value: value.key):
-            file = index.file_to_blame(value.key) if is_ocdbt else value.key
-            groups[file and prefix + file, value.leaf.path].append(value.problem)
-        return [
-            Damage(file or None, leaf, problems[0] + f" (and {len(problems) - 1} more)" * (len(problems) > 1))
-            for (file, leaf), problems in sorted(groups.items())
-        ]
+    def _check_header(self, stored: NativeCheckpoint, leaf: Leaf) -> Damage | None:
+        """We never read an array's zarr.json, but stock Orbax does."""
+        key = zarr.header_key(leaf)
+
+        def check() -> None:
+            where = index.find(key, key) if (index := self._index(leaf.item)) else Span(key)
+            if isinstance(where, Span):
+                where = b"".join(
+                    *fetch(stored.folder(leaf.item), [Wanted(key, where, manifest.MAX_FILE_BYTES)])
+                )
+            if where != zarr.header(leaf, stored.manifest.compressed):
+                raise DamageError(f"{key} is not what was written")
+
+        problem = _problem(check)
+        return Damage(self._file_of_key(leaf.item, key), leaf.label, problem) if problem else None
+
+    def _open_index(self, item: str) -> OcdbtIndex | None:
+        stored = self._stored
+        in_use = (
+            stored.manifest.use_ocdbt
+            if stored.manifest
+            else (stored.folder(item) / ocdbt_writer.MANIFEST).exists()
+        )
+        read = functools.partial(stored.file, item, ocdbt_writer.MANIFEST)
+        return OcdbtIndex(stored.folder(item), read) if in_use else None
+
+    def _file_of_chunk(self, stored: Checkpoint, leaf: Leaf, index: Index) -> str | None:
+        if isinstance(stored, NativeCheckpoint) and stored.manifest.format_version > 1:
+            try:
+                (entry,) = stored.locate([(leaf, index)])
+            except DamageError:
+                entry = None
+            lies_in = entry.where.file if entry and isinstance(entry.where, Span) else chunk_table.FILE
+            return self._in_step(leaf.item, lies_in)
+        key = (stored.chunk_key if isinstance(stored, StockCheckpoint) else zarr.chunk_key)(leaf, index)
+        return self._file_of_key(leaf.item, key)
+
+    def _file_of_key(self, item: str, key: str) -> str | None:
+        file = index.file_to_blame(key) if (index := self._index(item)) else key
+        return self._in_step(item, file) if file else None
+
+    def _in_step(self, item: str, file: str) -> str:
+        return file if self._stored.folder(item) == self.location else f"{item}/{file}"
 
 
 def _problem(read: Callable[..., Any], *arguments: Any) -> str | None:
@@ -122,36 +141,26 @@ def _problem(read: Callable[..., Any], *arguments: Any) -> str | None:
     return None
 
 
-def _is_zarr2(stored: Checkpoint) -> bool:
-    if not isinstance(stored, ForeignCheckpoint):
-        return False
-    return not json.loads(read_small_file(stored.items, orbax.TREE_METADATA)).get("use_zarr3")
+def _by_file(bad: list[Damage]) -> list[Damage]:
+    """One finding for each leaf in each file."""
+    groups: dict[tuple[str, str | None], list[str]] = collections.defaultdict(list)
+    for found in sorted(bad, key=lambda found: found.problem):
+        groups[found.file or "", found.leaf].append(found.problem)
+    return [
+        Damage(file or None, leaf, problems[0] + f" (and {len(problems) - 1} more)" * (len(problems) > 1))
+        for (file, leaf), problems in sorted(groups.items())
+    ]
 
 
-def _zarr2_key(leaf: Leaf, index: Index) -> str:
-    return f"{leaf.name}/{'.'.join(map(str, index)) or 0}"
+def _check_files(stored: NativeCheckpoint) -> list[Damage]:
+    def check_marker(content: bytes) -> None:
+        if content != orbax.MARKER_TEXT:
+            raise DamageError("it is not the marker that was written")
 
-
-def _check_files(stored: OwnCheckpoint) -> list[Damage]:
-    def check_marker() -> None:
-        if read_small_file(stored.location, orbax.MARKER) != orbax.MARKER_TEXT:
-            raise DamageError(f"{orbax.MARKER} is not the marker that was written")
-
-    paths, folder = stored.manifest.files, stored.location.name
-    problems = dict(zip(paths, for_each(paths, lambda path: _problem(stored.file, path)), strict=True))
-    problems[orbax.MARKER] = _problem(check_marker)
-    if folder.isdecimal() and int(folder) != stored.step:  # a resume would refuse it
-        problems[manifest.FILE] = f"{manifest.FILE} is that of step {stored.step}"
+    paths = stored.manifest.files
+    found = for_each(paths, lambda path: _problem(stored.check_file, path))
+    problems = dict(zip(map(stored.path_of, paths), found, strict=True))
+    problems[orbax.MARKER] = _problem(read_small_file, stored.location, orbax.MARKER, check_marker)
+    if stored.location.name.isdecimal() and listing.number_in(stored.location.name) != stored.step:
+        problems[manifest.FILE] = f"{manifest.FILE} is that of step {stored.step}"  # a resume would refuse it
     return [Damage(path, None, problem) for path, problem in sorted(problems.items()) if problem]
-
-
-def _check_header(stored: OwnCheckpoint, leaf: Leaf) -> _BadValue | None:
-    """We never read an array's zarr.json, but stock Orbax does."""
-    key = zarr.header_key(leaf)
-
-    def check() -> None:
-        if stored.header(leaf) != zarr.header(leaf, stored.manifest.compressed):
-            raise DamageError(f"{key} is not what was written")
-
-    problem = _problem(check)
-    return _BadValue(leaf, key, problem) if problem else None

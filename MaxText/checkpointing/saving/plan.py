@@ -14,15 +14,13 @@ _SMALL_BYTES = 2**20
 _MOST_CHUNKS = 2**18
 
 
-def chunk_limit(state_bytes: int, in_bucket: bool, memory_cap: int) -> int:
-    """The largest chunk.
+def chunk_limit(state_bytes: int, preferred: int, memory_cap: int) -> int:
+    """The largest chunk, given the size that the storage prefers.
 
-    Each chunk costs Python's time, and on a bucket a request. A larger one would leave the CPU's cache
-    before it is checked, and make a restore onto another mesh read more than it needs. A huge state gets
-    larger ones all the same, to keep its index small.
+    Each chunk costs Python's time, and on a bucket a request. A larger one would make a restore onto another
+    mesh read more than it needs. A huge state gets larger ones all the same, to keep its index small.
     """
-    least = (8 if in_bucket else 4) * _SMALL_BYTES
-    return min(max(least, state_bytes // _MOST_CHUNKS), 64 * _SMALL_BYTES, max(1024, memory_cap // 16))
+    return min(max(preferred, state_bytes // _MOST_CHUNKS), 64 * _SMALL_BYTES, max(1024, memory_cap // 16))
 
 
 @functools.lru_cache(maxsize=4096)

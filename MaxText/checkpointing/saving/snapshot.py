@@ -3,40 +3,32 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...runtime.errors import UsageError, listing
-from ..arrays.tiling import Group, Index, Tiling, cut, overlaps, placement, whole
-from ..arrays.tree import Deferred, FlatTree, Leaf, Shape
-from . import plan as save_plan
+from ...runtime.errors import UsageError, explain, listing
+from ...runtime.log import format_bytes, logger
+from ..arrays.tiling import (
+    Group,
+    Index,
+    Tiling,
+    cut,
+    describe_sharding,
+    is_global,
+    overlaps,
+    placement,
+    whole,
+)
+from ..arrays.tree import Deferred, FlatTrees, Leaf, Shape, raw_values
+from ..format import manifest
+from ..options import Options
+from . import off_device, plan
 
-_DEVICE_HEADROOM = 0.9
-
-
-def is_global(value: Any, members: Group) -> bool:
-    """Whether processes hold parts of this value, rather than each its own copy of the whole."""
-    sharding = getattr(value, "sharding", None)
-    return isinstance(sharding, jax.sharding.Sharding) and (
-        len(members) == 1 or not sharding.is_fully_addressable
-    )
-
-
-def raw_values(flat: FlatTree) -> list[Any]:
-    """The values to store: random keys as their data. Refuses what holds no value."""
-    problems = []
-    for leaf, value in zip(flat.leaves, flat.values, strict=True):
-        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
-            problems.append(f"{leaf.path}: a {type(value).__name__} has a shape but no value")
-        elif isinstance(value, jax.Array) and value.is_deleted():
-            problems.append(f"{leaf.path}: this array was donated or deleted")
-    if problems:
-        raise UsageError(f"This state cannot be stored:{listing(problems)}")
-    pairs = zip(flat.leaves, flat.values, strict=True)
-    return [jax.random.key_data(value) if leaf.key_impl else value for leaf, value in pairs]
+_HOST = (np.ndarray, Deferred)
 
 
 @dataclasses.dataclass
@@ -61,14 +53,14 @@ class Share:
 
 
 class Snapshot:
-    """The value of a state at one moment, whatever is donated or changed afterwards."""
+    """The value of some trees at one moment, whatever is donated or changed afterwards."""
 
     def __init__(
         self,
-        flat: FlatTree,
+        flat: FlatTrees,
         members: Group,
         chunk_limit: int,
-        on_device: bool = False,
+        options: Options,
         writers: Group | None = None,
     ) -> None:
         """Only `writers` (default: all `members`) share the chunks that several processes hold."""
@@ -80,53 +72,79 @@ class Snapshot:
             if leaf.has_chunks:
                 rank, spread = len(leaf.shape), is_global(value, members)
                 tiling = placement(value.sharding, rank).tiling if spread else whole(members, rank)
-                chunk_shape = save_plan.chunk_shape(
-                    leaf.shape, leaf.numpy_dtype.itemsize, tiling, chunk_limit
-                )
+                chunk_shape = plan.chunk_shape(leaf.shape, leaf.numpy_dtype.itemsize, tiling, chunk_limit)
                 sharding = describe_sharding(value.sharding) if spread else ""
                 self.leaves[number] = dataclasses.replace(leaf, chunk_shape=chunk_shape, sharding=sharding)
                 arrays.append((self.leaves[number], tiling))
+        _require_readable(self.leaves)
 
-        plan = save_plan.chunks_to_write(arrays, jax.process_index(), writers)
+        mine = plan.chunks_to_write(arrays, jax.process_index(), writers)
         stored = [value for leaf, value in zip(flat.leaves, values, strict=True) if leaf.has_chunks]
         self._shares = collections.deque(
             _share(leaf, tiling, chunks, value, members)
-            for (leaf, tiling), chunks, value in zip(arrays, plan, stored, strict=True)
+            for (leaf, tiling), chunks, value in zip(arrays, mine, stored, strict=True)
             if chunks
         )
-        self.chunk_count = sum(len(share.chunks) for share in self._shares)
         self.nbytes = sum(len(share.chunks) * share.leaf.chunk_bytes for share in self._shares)
-        self._on_device = on_device and _has_room(self._device_cells())
-        if self._on_device:
-            self._replace_device_cells(jax.device_put(self._device_cells(), may_alias=False))
-        else:
-            self._replace_device_cells(to_host(self._device_cells()))
+        self._in_flight, cells = options.device_to_host_cap, _device_cells(self._shares)
+        self._room = off_device.Room.for_copies(cells) if options.checkpoint_device_snapshot else None
+        if self._room:
+            _replace_device_cells(self._shares, off_device.copy_on_device(cells))
+            return
+        if options.checkpoint_device_snapshot:
+            _warn_of_no_room()
+        _replace_device_cells(self._shares, off_device.to_host(cells, self._in_flight))
 
     def drain(self) -> Iterator[Share]:
         """Hands the shares over one by one, so that each one's memory is free once it is written."""
-        if self._on_device:
-            self._replace_device_cells(to_host(self._device_cells()))
         while self._shares:
+            if self._room and _device_cells([self._shares[0]]):
+                self._fetch_some()
             share = self._shares.popleft()
             for cell, value in share.cells.items():
                 if isinstance(value, Deferred):
                     share.cells[cell] = _load(share.leaf, value)
             yield share
+        self._room = None
 
-    def _device_cells(self) -> list[jax.Array]:
-        return [
-            cell for share in self._shares for cell in share.cells.values() if not isinstance(cell, _HOST)
-        ]
-
-    def _replace_device_cells(self, replacements: Sequence[Any]) -> None:
-        remaining = iter(replacements)
-        for share in self._shares:
-            share.cells = {
-                at: cell if isinstance(cell, _HOST) else next(remaining) for at, cell in share.cells.items()
-            }
+    def _fetch_some(self) -> None:
+        """Moves the next shares from the devices to the host: as many as may be in flight, and at least
+        one."""
+        sizes = (len(share.chunks) * share.leaf.chunk_bytes for share in self._shares)
+        fitting = sum(
+            1 for _ in itertools.takewhile(lambda n: n <= self._in_flight, itertools.accumulate(sizes))
+        )
+        shares = list(itertools.islice(self._shares, max(1, fitting)))
+        _replace_device_cells(shares, off_device.to_host(_device_cells(shares), self._in_flight))
 
 
-_HOST = (np.ndarray, Deferred)
+@functools.cache
+def _warn_of_no_room() -> None:
+    logger.warning(
+        "The devices have no room for a snapshot. Until they have, saves wait for the copy to the host."
+    )
+
+
+def _device_cells(shares: Iterable[Share]) -> list[jax.Array]:
+    return [cell for share in shares for cell in share.cells.values() if not isinstance(cell, _HOST)]
+
+
+def _replace_device_cells(shares: Iterable[Share], replacements: Sequence[Any]) -> None:
+    remaining = iter(replacements)
+    for share in shares:
+        share.cells = {
+            at: cell if isinstance(cell, _HOST) else next(remaining) for at, cell in share.cells.items()
+        }
+
+
+def _require_readable(leaves: list[Leaf]) -> None:
+    if beyond := manifest.beyond_limits(leaves):
+        limits = (
+            f"an array may have {manifest.MAX_RANK} axes, {format_bytes(manifest.MAX_ARRAY_BYTES)} and "
+            f"{manifest.MAX_CHUNKS:,} chunks"
+        )
+        problems = [f"{leaf.label}: {leaf.type_name} could not be read again: {limits}" for leaf in beyond]
+        raise UsageError(f"This state cannot be stored:{listing(problems)}")
 
 
 def _share(leaf: Leaf, tiling: Tiling, chunks: list[Index], value: Any, members: Group) -> Share:
@@ -144,44 +162,12 @@ def _share(leaf: Leaf, tiling: Tiling, chunks: list[Index], value: Any, members:
 
 
 def _load(leaf: Leaf, deferred: Deferred) -> np.ndarray:
-    array = np.asarray(deferred.load())
+    try:
+        array = np.asarray(deferred.load())
+    except OSError as error:  # which must not be taken for a failure to write
+        raise explain(error) from error
     if (array.shape, array.dtype) != (leaf.shape, leaf.numpy_dtype):
         raise UsageError(
-            f"{leaf.path} was promised as {leaf.type_name}, but is {array.dtype}{list(array.shape)}."
+            f"{leaf.label} was promised as {leaf.type_name}, but is {array.dtype}{list(array.shape)}."
         )
     return array
-
-
-def to_host(shards: Sequence[jax.Array], platform: str | None = None) -> list[np.ndarray]:
-    """Starts all copies before it waits for any.
-
-    On CPU nothing is copied: while a view is held, XLA takes a new buffer instead of a donated one.
-    """
-    platform = platform or jax.default_backend()
-    if platform == "gpu":  # pinned memory is the fast way off a GPU
-        pinned = [shard.sharding.with_memory_kind("pinned_host") for shard in shards]
-        shards = jax.device_put(list(shards), pinned)
-    elif platform != "cpu":
-        for shard in shards:
-            shard.copy_to_host_async()
-    return [np.asarray(shard) for shard in shards]
-
-
-def _has_room(shards: Sequence[jax.Array]) -> bool:
-    """Whether each device could hold a copy of its shards beside the most that it has ever needed."""
-    extra: collections.Counter[Any] = collections.Counter()
-    for shard in shards:
-        extra[shard.device] += shard.nbytes
-    for device, nbytes in extra.items():
-        stats = device.memory_stats() or {}
-        peak, limit = stats.get("peak_bytes_in_use", 0), stats.get("bytes_limit", float("inf"))
-        if peak + nbytes > _DEVICE_HEADROOM * limit:
-            return False
-    return True
-
-
-@functools.lru_cache(maxsize=1024)
-def describe_sharding(sharding: Any) -> str:
-    if isinstance(sharding, jax.sharding.NamedSharding):
-        return f"P({', '.join(map(repr, sharding.spec))})"
-    return "one device" if sharding.num_devices == 1 else type(sharding).__name__

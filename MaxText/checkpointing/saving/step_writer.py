@@ -1,90 +1,105 @@
-"""Writing a snapshot as a step. This runs in the background and needs no collectives."""
+"""Writing a draft as a step: what each process writes, what process 0 adds, and the votes around both.
+
+This runs in the background and needs no collectives. The package's `manager` numbers the whole protocol.
+"""
 
 import base64
 import contextlib
 import dataclasses
-import functools
-import math
-import os
-from collections.abc import Callable, Iterator
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypedDict
 
-from ...runtime.agreement import Channel, Progress
-from ...runtime.bounded_io import Pump
-from ...runtime.errors import CheckpointError, SupersededError, UsageError
+from ...runtime.agreement import Channel
+from ...runtime.bounded_io import for_each
+from ...runtime.errors import (
+    CheckpointError,
+    StorageError,
+    SupersededError,
+    UsageError,
+    WriteRefusedError,
+    is_full,
+    is_lasting,
+)
+from ...runtime.gc_pause import gc_paused
+from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..arrays.tiling import Index
-from ..arrays.tree import Leaf
-from ..directory.listing import RunFolder
-from ..format import iterator_state as data_position
+from ..arrays.checksums import checksum
+from ..directory.commit import Commit, Guard
+from ..format import chunk_table, iterator_state, ocdbt_writer, orbax_metadata, zarr
 from ..format import manifest as manifests
-from ..format import ocdbt as stores
-from ..format import orbax_metadata as orbax_format
-from ..format import zarr
+from ..format.chunk_table import ChunkTable, Numbering
 from ..format.manifest import Manifest
+from ..format.native import checksum_of_file
 from ..options import Options
-from .snapshot import Share, Snapshot
+from .data_files import write_chunks
+from .draft import Draft
+from .items import require_small
 
 _SETTLE_SECONDS = 1.0
-
-_Maker = Callable[[], tuple[str, bytes]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Draft:
-    """All of a step that this process has, taken at the moment of the call."""
-
-    manifest: Manifest
-    snapshot: Snapshot
-    data_state: list[Any]
-    """The iterator's state as JSON, in a list of one; empty if there is no iterator."""
 
 
 class Receipt(TypedDict):
     """What a process has written, as it tells process 0."""
 
-    chunks: int
-    index: str
-    """The manifest of its OCDBT store in base64, if it has one."""
-    checksums: dict[str, int]
-    """By key. They tie chunks in files of their own to the step, as OCDBT's index does for its chunks."""
+    tables: dict[str, str]
+    """Its rows of each tree's chunk table, in base64."""
+    files: dict[str, int]
+    """The checksums of its other files, by path."""
+    positions: dict[str, str]
+    """Its entry in each iterator's index."""
 
 
 def write_step(
-    channel: Channel, run: RunFolder, draft: Draft, options: Options, guard: Callable[[], None]
+    channel: Channel,
+    commit: Commit,
+    draft: Draft,
+    options: Options,
+    guard: Guard,
+    prepare: Callable[[Progress], None] = lambda progress: None,
 ) -> None:
-    """Writes and commits on all processes. `guard` raises, on process 0, if the folder is no longer ours."""
+    """Writes and commits on all processes.
+
+    On process 0, `prepare` runs first, and `guard` before any change.
+    """
     step = draft.manifest.step
-    folder, phase = run.staging(step), f"saving step {step}"
-    votes: list[tuple[Receipt, list[Any]]] = []
+    folder, phase = commit.staging(step), f"saving step {step}"
+    receipts: list[Receipt] = []
 
     def begin(progress: Progress) -> None:
+        with _explaining(folder):
+            guard()
+            prepare(progress)
+            commit.begin(step, progress)
+            for name in draft.items.self_saving:
+                (folder / name).make_folder()
+
+    def write(progress: Progress) -> Receipt:
+        receipt = write_share(folder, draft, options, progress, channel.members.index(channel.process))
+        for finish in draft.started.result() if draft.items.self_saving else ():
+            finish()
+            progress.advance()
+        return receipt
+
+    def complete(progress: Progress) -> None:
         guard()
-        run.begin(step, progress)
-
-    def write(progress: Progress) -> tuple[Receipt, list[Any]]:
-        rank = channel.members.index(channel.process)
-        return write_chunks(folder, draft, options, progress, rank, channel.process_count), draft.data_state
-
-    def commit(progress: Progress) -> None:
-        receipts, states = [receipt for receipt, _ in votes], [state for _, some in votes for state in some]
-        _check_complete(draft.manifest, receipts, states)
-        guard()
-        write_files(folder, draft, receipts, states, progress)
-        run.commit(step, guard)
-
-    def discard(progress: Progress) -> None:
-        if not run.in_place:
-            run.discard(step, progress)
-        guard()  # in place, a newer launch may be writing the same step
-        run.discard(step, progress)
+        entries = {
+            name: [receipt["positions"][name] for receipt in receipts] for name in draft.items.positions
+        }
+        write_metadata(folder, draft, receipts, entries, progress)
+        with _explaining(folder):
+            commit.commit(step, guard)
 
     try:
-        channel.lead(phase, begin)
-        channel.run(phase, write, votes.extend)
-        channel.lead(f"committing step {step}", commit)
+        try:
+            channel.lead(phase, begin)
+        except BaseException as error:
+            draft.begun.set_exception(error)
+            raise
+        draft.begun.set_result(None)
+        channel.run(phase, write, receipts.extend)
+        channel.lead(f"committing step {step}", complete)
     except CheckpointError:
-        _clean_up(channel, f"removing the unfinished step {step}", discard)
+        _clean_up(channel, f"removing the unfinished step {step}", lambda p: commit.discard(step, guard, p))
         raise
 
 
@@ -103,78 +118,119 @@ def _clean_up(channel: Channel, phase: str, discard: Callable[[Progress], None])
         channel.timeout = timeout
 
 
-def _check_complete(manifest: Manifest, receipts: list[Receipt], data_states: list[Any]) -> None:
-    arrays = (leaf for leaf in manifest.leaves if leaf.has_chunks)
-    expected = sum(math.prod(leaf.chunk_grid) for leaf in arrays)
-    if (written := sum(receipt["chunks"] for receipt in receipts)) != expected:
-        raise UsageError(
-            f"The processes wrote {written} chunks instead of {expected}, so their states differ. "
-            "checkpoint_sharding_validation=fast shows where."
-        )
-    if len(data_states) not in (0, len(receipts)):
-        raise UsageError("Some processes passed a data iterator, and others did not.")
+def write_share(folder: Location, draft: Draft, options: Options, progress: Progress, rank: int) -> Receipt:
+    """Writes this process's chunks, and its iterators' states."""
+    positions = draft.items.positions
+    files = {f"{item}/{name}": data for item, own in positions.items() for name, data in own.files.items()}
+    with _explaining(folder):
+        tables = write_chunks(folder, draft.manifest, draft.snapshot, options, progress, rank)
+    return Receipt(
+        tables={item: base64.b64encode(table.encode()).decode() for item, table in tables.items()},
+        files=write_files(folder, files, progress),
+        positions={item: own.entry for item, own in positions.items()},
+    )
 
 
-def write_chunks(
-    folder: Location, draft: Draft, options: Options, progress: Progress, rank: int, ranks: int
-) -> Receipt:
-    """Writes this process's chunks, and the headers of every `ranks`-th array from `rank` on."""
-    items, compressed = folder / orbax_format.ITEMS, draft.manifest.compressed
-    # Half the cap: TensorStore holds each value until it is on storage, and we briefly hold a copy.
-    # Beyond what keeps the storage busy, more memory only costs page faults.
-    memory = min(options.memory_cap // 2, (1024 if folder.is_bucket else 256) * 2**20)
-    pump = Pump(memory, min(8, os.cpu_count() or 1), options.checkpoint_timeout_seconds, progress)
-    progress.total_bytes = draft.snapshot.nbytes
-    checksums: dict[str, int] = {}
+def write_files(folder: Location, files: Mapping[str, bytes], progress: Progress) -> dict[str, int]:
+    """Returns their checksums.
 
-    def makers() -> Iterator[tuple[int, _Maker]]:
-        for leaf in [leaf for leaf in draft.manifest.leaves if leaf.has_chunks][rank::ranks]:
-            yield 0, functools.partial(make_header, leaf)
-        for share in draft.snapshot.drain():
-            for index in share.chunks:
-                yield share.leaf.chunk_bytes, functools.partial(make_chunk, share, index)
-
-    def make_header(leaf: Leaf) -> tuple[str, bytes]:
-        return zarr.header_key(leaf), zarr.header(leaf, compressed)
-
-    def make_chunk(share: Share, index: Index) -> tuple[str, bytes]:
-        key, value = zarr.chunk_key(share.leaf, index), zarr.encode(share.chunk(index), compressed)
-        if not ocdbt:
-            checksums[key] = zarr.Stored.of(value).checksum
-        return key, value
-
-    def write(batch: list[_Maker]) -> list[Any]:
-        # Values that are written in one go lie together, and can be read with one request.
-        values = [make() for make in batch]
-        return [store.write(*value) if ocdbt else stores.NewFile(store, *value) for value in values]
-
-    with stores.writing(folder):
-        ocdbt = None
-        if draft.manifest.use_ocdbt:
-            ocdbt = stores.Ocdbt(stores.process_folder(items, rank), file_bytes=memory // 16)
-        store = ocdbt.store if ocdbt else stores.open_files(items)
-        pump.run(makers(), write)
-        index = base64.b64encode(ocdbt.manifest()).decode() if ocdbt else ""
-    return Receipt(chunks=draft.snapshot.chunk_count, index=index, checksums=checksums)
+    No file is ever replaced, so a superseded job cannot spoil its successor's step.
+    """
+    for path, data in files.items():
+        require_small(path, len(data))
+    with _explaining(folder):
+        for_each(files, lambda path: (folder / path).create([files[path]]), progress)
+    return _checksums(files)
 
 
-def write_files(
-    folder: Location, draft: Draft, receipts: list[Receipt], data_states: list[Any], progress: Progress
+@gc_paused()
+def write_metadata(
+    folder: Location,
+    draft: Draft,
+    receipts: list[Receipt],
+    entries: Mapping[str, list[str]],
+    progress: Progress,
+    is_part: bool = False,
 ) -> None:
-    """Merges the processes' indexes, and writes every file of the step that holds no chunks."""
-    position = data_position.encode(data_states) if data_states else None
-    files = orbax_format.files(draft.manifest, draft.snapshot.shardings, position)
-    with stores.writing(folder):
-        if indexes := {rank: receipt["index"] for rank, receipt in enumerate(receipts) if receipt["index"]}:
-            merged = stores.merge(folder / orbax_format.ITEMS, indexes)
-            files[f"{orbax_format.ITEMS}/{stores.OCDBT_MANIFEST}"] = merged
+    """Writes every other file of the step, given all processes' `entries` for each iterator's index.
+
+    With `is_part`, the receipts are of some processes only, and nothing is written for stock Orbax.
+    """
+    manifest, files, headers = draft.manifest, dict(draft.items.files), dict[str, bytes]()
+    files |= {f"{item}/{iterator_state.INDEX}": iterator_state.index(each) for item, each in entries.items()}
+    for item in draft.items.trees:
+        table = ChunkTable.joined([ChunkTable.decode(base64.b64decode(x["tables"][item])) for x in receipts])
+        of_tree = {chunk_table.FILE: table.encode()} | ({} if is_part else _for_orbax(draft, item, table))
+        files |= {f"{item}/{path}": data for path, data in of_tree.items()}
+        if not (is_part or manifest.use_ocdbt):  # the manifest leaves them out, since it says what they hold
+            headers |= {f"{item}/{key}": header for key, header in _headers(manifest, item).items()}
         progress.advance()
-        files[manifests.FILE] = dataclasses.replace(
-            draft.manifest,
-            files={path: zarr.checksum(data) for path, data in files.items()},
-            chunk_files={key: crc for receipt in receipts for key, crc in receipt["checksums"].items()},
-        ).encode()
-        store = stores.open_files(folder)
-        for write in [stores.NewFile(store, path, data) for path, data in files.items()]:
-            write.result()
-            progress.advance()
+    checksums = {path: crc for receipt in receipts for path, crc in receipt["files"].items()}
+    if not is_part:
+        checksums |= _finalize_self_saving(folder, draft, progress)
+        files |= {path: x for path, x in orbax_metadata.step_files(manifest).items() if path not in checksums}
+    manifest = dataclasses.replace(manifest, files=checksums | _checksums(files))
+    if not is_part:
+        copies = {f"{x}/{manifests.TREE_FILE}": manifest.narrowed(x).encode() for x in draft.items.trees}
+        manifest, files = (
+            dataclasses.replace(manifest, files=manifest.files | _checksums(copies)),
+            files | copies,
+        )
+    write_files(folder, files | headers | {manifests.FILE: manifest.encode()}, progress)
+
+
+def _for_orbax(draft: Draft, item: str, table: ChunkTable) -> dict[str, bytes]:
+    """A tree's files that only stock Orbax reads: its metadata and its index."""
+    manifest = draft.manifest
+    pairs = [
+        pair for pair in zip(manifest.leaves, draft.snapshot.shardings, strict=True) if pair[0].item == item
+    ]
+    leaves, shardings = [leaf for leaf, _ in pairs], [sharding for _, sharding in pairs]
+    numbering = Numbering(leaves)
+    if not table.is_complete(numbering):
+        raise UsageError(
+            f"The processes wrote {len(table.rows())} chunks instead of {numbering.count}, or some twice, so "
+            "their states differ. checkpoint_sharding_validation=fast shows where."
+        )
+    files = orbax_metadata.tree_files(leaves, shardings, manifest.use_ocdbt)
+    if not (manifest.use_ocdbt and (headers := _headers(manifest, item))):
+        return files
+    chunks = zip(numbering.chunks(), table.rows(), strict=True)
+    references = {zarr.chunk_key(*chunk): (row.file or "", row.offset, row.length) for chunk, row in chunks}
+    return files | ocdbt_writer.index_files({**headers, **references})
+
+
+def _headers(manifest: Manifest, item: str) -> dict[str, bytes]:
+    arrays = (leaf for leaf in manifest.leaves if leaf.item == item and leaf.has_chunks)
+    return {zarr.header_key(leaf): zarr.header(leaf, manifest.compressed) for leaf in arrays}
+
+
+def _finalize_self_saving(folder: Location, draft: Draft, progress: Progress) -> dict[str, int]:
+    """Returns the checksums of all that such items have written."""
+    paths = []
+    for item, saver in draft.items.self_saving.items():
+        saver.finalize(folder / item)
+        paths += [f"{item}/{name}" for name in (folder / item).files()]
+
+    def seal(path: str) -> int:
+        (folder / path).sync()
+        return checksum_of_file(folder / path)
+
+    return dict(zip(paths, for_each(paths, seal, progress), strict=True))
+
+
+def _checksums(files: Mapping[str, bytes]) -> dict[str, int]:
+    return {path: checksum(data) for path, data in files.items()}
+
+
+@contextlib.contextmanager
+def _explaining(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except FileExistsError as error:
+        raise StorageError(f"{error.filename} was written by another job.") from error
+    except OSError as error:
+        headline = (
+            f"The disk that holds {folder} is full" if is_full(error) else f"Could not write to {folder}"
+        )
+        raise (WriteRefusedError if is_lasting(error) else StorageError)(f"{headline}: {error}") from error

@@ -1,149 +1,309 @@
-"""A run's checkpoint folder, claimed for writing by all processes of one launch."""
+"""The tier that outlives the hosts: the run's checkpoint folder, which all processes share."""
 
 import contextlib
-import errno
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
-from ...runtime.agreement import Channel, Progress
+from ...runtime.agreement import Channel
 from ...runtime.bounded_io import for_each
-from ...runtime.errors import CheckpointError, DamageError, StallError, StorageError
+from ...runtime.errors import DamageError, StallError, StorageError, UsageError, WriteRefusedError, listing
 from ...runtime.log import logger
+from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..directory import lease
-from ..directory import listing as steps
-from ..directory.lease import Lease, Lineage
-from ..directory.listing import RunFolder, State, StepFolder
+from ..directory import commit, lease, step_info
+from ..directory import listing as folders
+from ..directory.finding import open_folder
+from ..directory.lease import Lineage
+from ..directory.listing import State, StepFolder
+from ..directory.step_info import StepInfo
+from ..format import manifest
+from ..format.checkpoint import Checkpoint
 from ..format.native import read_manifest
 from ..options import Options
-from ..saving.step_writer import Draft, write_step
-from . import preflight as probe
-from . import retention
+from ..restoring.step_reader import Request
+from ..saving.draft import Draft
+from ..saving.step_writer import write_step
+from . import keeper, preflight, retention
+from .conventions import Conventions
+from .keeper import Keeper
+from .tier import Offer, Source, Tier
 
 
-class ClaimedRun:
-    """Process 0 holds the lease and makes every change to the folder; all know the committed steps."""
+class DurableSteps(Source):
+    """A run's steps, as a reader sees them. It changes nothing."""
 
-    def __init__(self, channel: Channel, location: Location, options: Options) -> None:
-        self._options = options
-        self._lease: Lease | None = None
-        self._losses: dict[int, float | None] = {}  # on process 0: the steps that we wrote, and so may delete
-        try:
-            claim = channel.lead(f"claiming {location}", lambda progress: self._claim(location, progress))
-            self.folder = RunFolder(location, claim["launch_id"], claim["in_place"])
-            self.run_id: str = claim["run_id"]
-            self.steps: list[int] = claim["steps"]
-            self.inherited_lineage: Lineage = claim["lineage"]
-            record = location / lease.FOLDER / claim["record"]
-            probe.check_shared(channel, location, record)
-            scratch = RunFolder(lease.scratch(record), self.folder.launch_id, self.folder.in_place)
-            self.use_ocdbt = probe.choose_layout(channel, scratch, options)
-        except BaseException:
-            self.release()
-            raise
+    def __init__(self, location: Location, conventions: Conventions) -> None:
+        self.location, self._conventions = location, conventions
+        self.steps: dict[int, str] = {}
+        """The name of each committed step's folder, oldest first."""
+        self.doubtful: list[tuple[int, str, str]] = []
+        """(step, name, state) of the folders above the newest step that may once have been steps."""
+        self._infos: dict[int, StepInfo] = {}
 
-    def _claim(self, location: Location, progress: Progress) -> dict[str, Any]:
-        launch_id = lease.new_id()
-        try:
-            try:
-                self._lease = Lease(location, launch_id, lambda: _stored_run_id(location))
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                # It may be a killed save's leftovers that fill the disk.
-                RunFolder(location, launch_id, in_place=True).clear_leftovers(progress)
-                self._lease = Lease(location, launch_id, lambda: _stored_run_id(location))
-            in_place = probe.must_commit_in_place(lease.scratch(self._lease.record))
-        except OSError as error:
-            raise probe.refusal(location, error) from error
-        committed = RunFolder(location, launch_id, in_place).clear_leftovers(progress)
-        ours = [folder for folder in committed if folder.ours]
-        losses = (
-            for_each(ours, _stored_loss, progress)
-            if self._options.checkpoint_keep_best
-            else [None] * len(ours)
-        )
-        self._losses = {folder.step: loss for folder, loss in zip(ours, losses, strict=True)}
+    def look(self) -> None:
+        """Lists the folder on this process alone."""
+        self._take(self._summary(self._scan()))
+
+    def offers(self, channel: Channel) -> list[Offer]:
+        self._take(channel.lead(f"listing {self.location}", lambda _: self._summary(self._scan())))
+        return [Offer(*entry) for entry in self.steps.items()]
+
+    def open(self, channel: Channel, offer: Offer, request: Request) -> Callable[[], Checkpoint]:
+        return functools.partial(self.open_step, offer.step)
+
+    def open_step(self, step: int) -> Checkpoint:
+        source = open_folder(self.location / self.steps[step])
+        if source.step != step:
+            raise DamageError(f"its manifest is that of step {source.step}")
+        return source
+
+    def info(self, step: int) -> StepInfo:
+        """A damaged step has none."""
+        if step not in self._infos:
+            with contextlib.suppress(DamageError):
+                self._infos[step] = step_info.read_info(
+                    self.location / self.steps.get(step, self._name(step))
+                )
+        return self._infos.get(step, StepInfo())
+
+    def infos(self) -> dict[int, StepInfo]:
+        steps = list(self.steps)
+        return dict(zip(steps, for_each(steps, self.info), strict=True))
+
+    def require_nothing_saved(self, channel: Channel) -> None:
+        """For a folder with no step: a run starts afresh only if nothing there suggests otherwise."""
+        if found := channel.lead(f"listing {self.location}", lambda _: folders.lookalikes(self.location)):
+            raise UsageError(
+                f"There is no step to resume from in {self.location}, but it is not a new run's folder:"
+                f"{listing(found)}\nNothing was changed. To start afresh, move that away or use another "
+                "folder."
+            )
+
+    def _name(self, step: int) -> str:
+        return self._conventions.names.of(step)
+
+    def _scan(self) -> list[StepFolder]:
+        return folders.scan(self.location, self._conventions.names)
+
+    def _summary(self, found: list[StepFolder]) -> dict[str, Any]:
+        steps = folders.committed(found)
+        doubtful = [
+            x for x in found if x.state in (State.EMPTY, State.DANGLING) and x.step > max(steps, default=-1)
+        ]
         return {
-            "launch_id": launch_id,
-            "in_place": in_place,
-            "record": self._lease.record.name,
-            "run_id": self._lease.launch.run_id,
-            "lineage": self._lease.launch.lineage,
-            "steps": [folder.step for folder in committed],
+            "steps": [(step, folder.location.name) for step, folder in steps.items()],
+            "doubtful": [(folder.step, folder.location.name, folder.state) for folder in doubtful],
         }
 
-    def save(self, channel: Channel, draft: Draft, on_commit: Callable[[], None]) -> None:
-        """Commits a step, and only then deletes those that are no longer kept."""
-        step = draft.manifest.step
-        write_step(channel, self.folder, draft, self._options, self._guard)
-        self.steps = [*self.steps, step]
-        if self._lease:
-            self._losses[step] = retention.loss_of(draft.manifest.metrics)
-        on_commit()
-        if not retention.keeps_all(self._options):
+    def _take(self, summary: dict[str, Any]) -> None:
+        self.steps, self.doubtful, self._infos = dict(summary["steps"]), summary["doubtful"], {}
+
+
+class DurableTier(DurableSteps, Tier):
+    """A run's steps, for a launch that writes. All processes know them; process 0's `Keeper` changes them.
+
+    Creating it proves the folder with a tiny save. It claims the folder at once if no job can be running
+    there, and otherwise leaves that to `claim`, so that a launch which does not fit stops nobody.
+    """
+
+    event: Literal["save"] = "save"
+    writers = None
+
+    def __init__(
+        self, channel: Channel, location: Location, options: Options, conventions: Conventions
+    ) -> None:
+        super().__init__(location, conventions)
+        self._options, self._keep = options, conventions.keep or retention.by_flags(options)
+        self._keeper: Keeper | None = None
+        self.is_claimed, self.run_id = False, ""
+        self.inherited_lineage: Lineage = {}
+        """The previous launch's."""
+        self.lineage: Lineage = {}
+        """This launch's, which takes effect with its first save."""
+        self.newest: tuple[int | None, str | None] = (None, None)
+        """The newest step and, with the local tier, its `author_of`."""
+        self._saved_last = 0
+        try:
+            self._start_or_make_room(channel)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start_or_make_room(self, channel: Channel) -> None:
+        for is_last_try in (False, True):
             try:
-                deleted = set(channel.lead("deleting old steps", self._delete_old))
-            except (StorageError, StallError) as error:
-                logger.warning("%s The next save will try again.", error)
-            else:
-                self.steps = [kept for kept in self.steps if kept not in deleted]
+                return self._start(channel)
+            except WriteRefusedError as error:
+                self.close()
+                make_room = functools.partial(keeper.make_room, self.location, self._conventions.names)
+                if is_last_try or not channel.lead(f"making room in {self.location}", make_room):
+                    raise UsageError(str(error)) from error
 
-    def _delete_old(self, progress: Progress) -> list[int]:
-        doomed = retention.to_delete(self._losses, self._options)
-        for step in doomed:
-            self._guard()
-            self.folder.delete(step, progress)
-        self._losses = {step: loss for step, loss in self._losses.items() if step not in doomed}
-        return doomed
+    def _start(self, channel: Channel) -> None:
+        def draw(progress: Progress) -> tuple[str, bool, str, bool]:
+            self._keeper = own = Keeper(self.location, self._conventions.names, channel.timeout)
+            holder = lease.newest_launch(self.location)
+            return (
+                own.lease.launch_id,
+                own.renames_folders,
+                own.lease.scratch.name,
+                not holder or holder.ended,
+            )
 
-    def set_aside(self, channel: Channel, step: int) -> str:
-        """Moves a damaged step out of the way, and returns where it went."""
+        self.launch_id, renames_folders, scratch_name, is_free = channel.lead(
+            f"opening {self.location}", draw
+        )
+        strategy, scratch = commit.strategy(renames_folders), self.location / lease.FOLDER / scratch_name
+        self._commit = strategy(self.location, self.launch_id, self._conventions.names)
+        preflight.check_shared(channel, self.location, scratch / lease.TOKEN, self.launch_id)
+        preflight.rehearse(channel, strategy(scratch, self.launch_id), self._options)
+        if is_free:
+            self.claim(channel)
+        else:
+            self.offers(channel)
 
-        def move(progress: Progress) -> str:
-            self._guard()
-            self._losses.pop(step, None)
-            return str(self.folder.set_aside(step, "damaged", progress))
+    def claim(self, channel: Channel) -> None:
+        """Takes the folder over from any older job, and lists it anew."""
+        if not self.is_claimed:
+            self.run_id = channel.lead(f"claiming {self.location}", lambda _: self._own.claim().run_id)
+            self.is_claimed = True
+            self.offers(channel)
 
+    @property
+    def _own(self) -> Keeper:
+        assert self._keeper, "only process 0 changes the folder"
+        return self._keeper
+
+    def _scan(self) -> list[StepFolder]:
+        return self._own.scan()
+
+    def _summary(self, found: list[StepFolder]) -> dict[str, Any]:
+        summary = super()._summary(found)
+        if self._options.enable_emergency_checkpoint:
+            launch = self._own.lease.launch or lease.newest_launch(self.location)
+            summary["lineage"] = launch.lineage if launch else {}
+            summary["author"] = self._author(*summary["steps"][-1]) if summary["steps"] else None
+        return summary
+
+    def _take(self, summary: dict[str, Any]) -> None:
+        super()._take(summary)
+        self.inherited_lineage = summary.get("lineage", {})
+        self.newest = (max(self.steps, default=None), summary.get("author"))
+
+    def author_of(self, channel: Channel, step: int) -> str | None:
+        """Tells a step from any other of its number: RUN.LAUNCH for ours.
+
+        None if it is too damaged to say.
+        """
+        return channel.lead(f"looking at step {step}", lambda _: self._author(step, self.steps[step]))
+
+    def _author(self, step: int, name: str) -> str | None:
+        folder = self.location / name
+        with contextlib.suppress(DamageError):
+            if manifest.FILE in folder.children():
+                found = read_manifest(folder)
+                return f"{found.run_id}.{found.launch_id}"
+            open_folder(folder)
+            return folders.identity(folders.examine(folder, step))
+        return None
+
+    def is_due(self, step: int) -> bool:
+        period = self._options.checkpoint_period
+        return self._options.save_checkpoint_on_start if step == 0 else period > 0 and step % period == 0
+
+    def staging(self, step: int) -> Location:
+        return self._commit.staging(step)
+
+    def write(self, channel: Channel, draft: Draft) -> bool:
+        step = draft.manifest.step
+
+        def prepare(progress: Progress) -> None:
+            self.record_lineage()
+            self._own.prepare(step, sum(leaf.nbytes for leaf in draft.manifest.leaves), progress)
+
+        write_step(channel, self._commit, draft, self._options, self.check_lease, prepare)
+        self._infos.pop(step, None)
+        if channel.is_leader:  # whose metrics are the stored ones
+            self._infos[step] = StepInfo(draft.manifest.time, draft.manifest.metrics)
+        self.steps, self._saved_last = dict(sorted({**self.steps, step: self._name(step)}.items())), step
+        self.newest = (step, f"{self.run_id}.{self.launch_id}")
+        return True
+
+    def tidy(self, channel: Channel) -> None:
+        if not (keep := self._keep):
+            return
+
+        def retain(progress: Progress) -> list[tuple[int, str]]:
+            return list(
+                self._own.retain(self._saved_last, keep, self.info, self._conventions.any_order).items()
+            )
+
+        try:
+            self.steps = dict(channel.lead("deleting old steps", retain))
+        except (StorageError, StallError) as error:
+            logger.warning("%s The next save will try again.", error)
+        self._infos = {step: info for step, info in self._infos.items() if step in self.steps}
+
+    def set_aside(self, channel: Channel, step: int, reason: str) -> str:
+        """Moves a step out of the run's sight, and returns where it went."""
+        move = lambda progress: str(self._own.set_aside(step, self.steps[step], reason, progress))  # noqa: E731
         where = channel.lead(f"setting step {step} aside", move)
-        self.steps = [kept for kept in self.steps if kept != step]
+        self.offers(channel)
         return where
 
-    def check_space(self, channel: Channel, step_bytes: int) -> None:
-        location = self.folder.location
-        channel.lead(
-            "checking the free space",
-            lambda _: probe.check_space(location, step_bytes, len(self._losses), self._options),
-        )
+    def delete(self, channel: Channel, step: int) -> None:
+        """A step that we did not write is only set aside."""
 
-    def set_lineage(self, lineage: Lineage) -> None:
-        if self._lease:
-            self._lease.set_lineage(lineage)
+        def delete(progress: Progress) -> None:
+            if folders.examine(folder := self.location / self.steps[step], step).ours:
+                self._own.delete(folder)
+                self._own.wait_for_deletions(progress)
+            else:
+                moved = self._own.set_aside(step, folder.name, "deleted", progress)
+                logger.warning(
+                    "Step %d was not written by this package, so it was only moved to %s.", step, moved
+                )
+
+        channel.lead(f"deleting step {step}", delete)
+        self.offers(channel)
+
+    def add_metrics(self, channel: Channel, step: int, metrics: Mapping[str, Any]) -> None:
+        def add(progress: Progress) -> None:
+            self.check_lease()
+            step_info.add_metrics(self.location / self.steps[step], metrics)
+
+        channel.lead(f"adding metrics to step {step}", add)
+        self._infos.pop(step, None)
+
+    def check_space(self, channel: Channel, step_bytes: int) -> None:
+        def check(progress: Progress) -> None:
+            have, free = len(self.steps), self.location.free_bytes()
+            if free is not None and free < preflight.room_needed(step_bytes, have, self._options)[1]:
+                self._own.wait_for_deletions(progress)
+            preflight.check_space(self.location, step_bytes, have, self._options)
+
+        channel.lead("checking the free space", check)
+
+    # These do nothing on any process but 0.
+
+    def record_lineage(self) -> None:
+        if self._keeper:
+            self._keeper.lease.set_lineage(self.lineage)
+
+    def check_lease(self) -> None:
+        if self._keeper:
+            self._keeper.lease.check()
 
     def raise_if_superseded(self) -> None:
-        if self._lease:
-            self._lease.raise_if_lost()
+        """By what the background has seen, without I/O."""
+        if self._keeper:
+            self._keeper.lease.raise_if_lost()
 
-    def release(self) -> None:
-        if self._lease:
-            self._lease.release()
+    def wait_for_deletions(self, most: float = float("inf")) -> None:
+        if self._keeper:
+            self._keeper.wait_for_deletions(most=most)
 
-    def _guard(self) -> None:
-        assert self._lease, "only process 0 changes the folder"
-        self._lease.check()
-
-
-def _stored_run_id(run: Location) -> str | None:
-    """For a folder whose steps were copied without the record of their launches."""
-    for folder in reversed(steps.scan(run)):
-        if folder.ours and folder.state is State.COMMITTED:
-            with contextlib.suppress(CheckpointError):
-                return read_manifest(folder.location).run_id
-    return None
-
-
-def _stored_loss(folder: StepFolder) -> float | None:
-    try:
-        return retention.loss_of(read_manifest(folder.location).metrics)
-    except DamageError:
-        return None
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.close()

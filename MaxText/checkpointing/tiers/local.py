@@ -1,64 +1,61 @@
-"""Frequent saves to each host's own disk, and putting a step together from whichever disks come back.
+"""The tier on each host's own disk: frequent saves that outlive a process, and with replicas a host.
 
-A process writes its *part* of a step: an ordinary step folder that holds only some of the chunks. The
-processes of a slice share what their devices hold, so slices that are replicas each keep a whole copy.
+A process writes its *part* of a step: a step folder that holds only some of the chunks. The processes of a
+slice share what their devices hold, so slices that are replicas each keep a whole copy.
 """
 
-import base64
 import contextlib
-import functools
-import json
-import math
 import re
-import zlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Literal
 
 import jax
-import numpy as np
 
-from ...runtime.agreement import Channel, Progress, name_processes
-from ...runtime.bounded_io import Pump
+from ...runtime.agreement import Channel, name_processes
 from ...runtime.errors import CheckpointError, DamageError, UsageError, explain
 from ...runtime.log import logger
 from ...runtime.mesh import process_slices
+from ...runtime.progress import Progress
 from ...runtime.storage import Location, locate
-from ..arrays.tiling import Group, Index, Tiling, indices, placement
-from ..arrays.tree import FlatTree, Leaf
-from ..directory.lease import Lineage
-from ..format import iterator_state as data_position
-from ..format import orbax_metadata as orbax_format
+from ..arrays.tiling import Group, is_global, placement
+from ..arrays.tree import FlatTrees
+from ..format import iterator_state
+from ..format.checkpoint import Checkpoint
 from ..format.manifest import Manifest
-from ..format.native import Checkpoint, ChunkId, OwnCheckpoint
 from ..options import Options
-from ..saving.snapshot import is_global
-from ..saving.step_writer import Draft, write_chunks, write_files
+from ..restoring.step_reader import Request
+from ..saving.draft import Draft
+from ..saving.step_writer import write_files, write_metadata, write_share
+from . import gathering
+from .durable import DurableTier
+from .tier import Offer, Tier
 
 _PART = re.compile(r"([0-9]+)\.([0-9a-f]{16})\.part([0-9]+)")
 
 
-class LocalStep(NamedTuple):
-    step: int
-    launch_id: str
+class LocalTier(Tier):
+    """This process's local folder. Several processes may share one. An offer's key is its launch's id."""
 
+    event: Literal["local_save"] = "local_save"
 
-class LocalTier:
-    """This process's local folder. Several processes may share one."""
-
-    def __init__(self, options: Options, run: Location) -> None:
-        self._options, self._process = options, jax.process_index()
-        self.folder = locate(options.local_checkpoint_directory.replace("{process}", str(self._process)))
-        if self.folder.is_bucket or self.folder == run:
+    def __init__(self, options: Options, durable: DurableTier) -> None:
+        self._options, self._durable, self._process = options, durable, jax.process_index()
+        self.location = locate(options.local_checkpoint_directory.replace("{process}", str(self._process)))
+        if not self.location.capabilities.file_system or self.location == durable.location:
             raise UsageError(
-                f"local_checkpoint_directory must be a folder on this host's own disk, not {self.folder}."
+                f"local_checkpoint_directory must be a folder on this host's own disk, not {self.location}."
             )
         self._slices = process_slices(options.num_slices)
         self.writers: Group = next(tuple(members) for members in self._slices if self._process in members)
-        self.complete: LocalStep | None = None
+        self.complete: Offer | None = None
         """The newest step that is whole. It stays until a newer one is whole on all hosts."""
         self._seen_by: dict[str, list[int]] = {}
+        self._earlier_launches: set[str] | None = None
 
-    def warn_if_fragile(self, flat: FlatTree) -> None:
+    def is_due(self, step: int) -> bool:
+        return step % self._options.local_checkpoint_period == 0
+
+    def warn_if_fragile(self, flat: FlatTrees) -> None:
         slice_of = {process: number for number, members in enumerate(self._slices) for process in members}
         everyone = tuple(sorted(slice_of))
         spread = [value for value in flat.values if is_global(value, everyone)]
@@ -70,22 +67,23 @@ class LocalTier:
                 "not the loss of one host's disk. For that they need slices that are replicas of each other."
             )
 
+    def staging(self, step: int) -> Location:
+        return self.location / f"{step}.{self._durable.launch_id}.part{self._process}"
+
     def write(self, channel: Channel, draft: Draft) -> bool:
-        """Returns whether the step is whole on all hosts. A disk that fails costs a warning."""
-        new = LocalStep(draft.manifest.step, draft.manifest.launch_id)
-        phase = f"saving step {new.step} locally"
-        part = self.folder / f"{new.step}.{new.launch_id}.part{self._process}"
-        # Every part holds the whole data position, since any host may be the one that is lost.
-        states = channel.run(
-            phase, lambda _: draft.data_state, lambda votes: [s for vote in votes for s in vote]
-        )
+        """A disk that fails costs a warning."""
+        new = Offer(draft.manifest.step, draft.manifest.launch_id)
+        phase, part = f"saving step {new.step} locally", self.staging(new.step)
+        self._learn_earlier_launches(channel)
+        entries, spare_files = self._share_positions(channel, phase, draft)
 
         def write(progress: Progress) -> str | None:
             try:
                 self._prune(self.complete, new)
                 part.remove()
-                receipt = write_chunks(part, draft, self._options, progress, rank=0, ranks=1)
-                write_files(part, draft, [receipt], states, progress)
+                receipt = write_share(part, draft, self._options, progress, rank=0)
+                receipt["files"] |= write_files(part, spare_files, progress)
+                write_metadata(part, draft, [receipt], entries, progress, is_part=True)
             except (CheckpointError, OSError) as error:
                 with contextlib.suppress(OSError):
                     part.remove()
@@ -97,28 +95,75 @@ class LocalTier:
                 logger.warning("Step %d was not saved locally on %s", new.step, problem)
             return False
         self.complete = new
-        channel.run(phase, lambda _: self._prune(new))
         return True
 
-    def _prune(self, *keep: LocalStep | None) -> None:
-        for name, found in self._parts().items():
-            if found not in keep:
-                with contextlib.suppress(OSError):  # a process that shares the folder may be at it too
-                    (self.folder / name).remove()
+    def tidy(self, channel: Channel) -> None:
+        channel.run("deleting old local steps", lambda _: self._prune(self.complete))
 
-    def _parts(self) -> dict[str, LocalStep]:
+    def _learn_earlier_launches(self, channel: Channel) -> None:
+        """Only their parts are ever removed: a launch that comes after this one may use the same disks."""
+        if self._earlier_launches is None:
+            found: set[str] = set()
+            channel.run(
+                "looking for local checkpoints", lambda _: found.update(x.key for x in self._parts().values())
+            )
+            channel.lead("recording this launch", lambda _: self._durable.check_lease())
+            self._earlier_launches = found
+
+    def _share_positions(
+        self, channel: Channel, phase: str, draft: Draft
+    ) -> tuple[dict[str, list[str]], dict[str, bytes]]:
+        """Any host may be the one that is lost, so every part holds each iterator's whole index.
+
+        A state that is too large for the index is kept by its process and by one more, in another slice if
+        there is one. Returns the index's entries, and the files that this process keeps for another.
+        """
+        positions = draft.items.positions
+
+        def vote(progress: Progress) -> dict[str, str]:
+            self._durable.raise_if_superseded()
+            self._durable.record_lineage()
+            return {item: own.entry for item, own in positions.items()}
+
+        entries = channel.run(
+            phase, vote, lambda votes: {item: [x[item] for x in votes] for item in positions}
+        )
+        large = {
+            f"{item}/{name}": (process, positions[item].files.get(name))
+            for item, each in entries.items()
+            for process, name in enumerate(map(iterator_state.file_of, each))
+            if name
+        }
+        if not large or channel.process_count == 1:
+            return entries, {}
+        distance = len(self.writers) if len(self._slices) > 1 else channel.process_count // 2
+        other = (self._process + distance) % channel.process_count
+        offered = {path: data.decode() for path, (_, data) in large.items() if data is not None}
+        kept = channel.pass_around(
+            phase, offered, [path for path, (owner, _) in large.items() if owner == other]
+        )
+        return entries, {path: text.encode() for path, text in kept.items()}
+
+    def _prune(self, *keep: Offer | None) -> None:
+        removable = {*(self._earlier_launches or ()), self._durable.launch_id}
+        for name, found in self._parts().items():
+            if found not in keep and found.key in removable:
+                with contextlib.suppress(OSError):  # a process that shares the folder may be at it too
+                    (self.location / name).remove()
+
+    def _parts(self) -> dict[str, Offer]:
         try:
-            matches = filter(None, map(_PART.fullmatch, self.folder.children()))
+            matches = filter(None, map(_PART.fullmatch, self.location.children()))
         except OSError as error:
             logger.warning("The local checkpoint folder cannot be read: %s", error)
             return {}
-        return {match[0]: LocalStep(int(match[1]), match[2]) for match in matches}
+        return {match[0]: Offer(int(match[1]), match[2]) for match in matches}
 
-    def survey(self, channel: Channel, lineage: Lineage) -> list[LocalStep]:
-        """The steps of which some host has a part, and that lead to the run's present."""
+    def offers(self, channel: Channel) -> list[Offer]:
+        """The steps of which some host has a part. Those of a history that was abandoned are left out."""
 
-        def belongs(found: LocalStep) -> bool:
-            last = lineage.get(found.launch_id, -1)
+        def belongs(found: Offer) -> bool:
+            last = self._durable.inherited_lineage.get(found.key, -1)
             return last is None or found.step <= last
 
         def collate(votes: list[list[str]]) -> dict[str, list[int]]:
@@ -132,119 +177,41 @@ class LocalTier:
             return [name for name, found in self._parts().items() if belongs(found)]
 
         self._seen_by = channel.run("looking for local checkpoints", mine, collate)
-        return sorted({LocalStep(int(name.split(".")[0]), name.split(".")[1]) for name in self._seen_by})
+        return sorted({Offer(int(name.split(".")[0]), name.split(".")[1]) for name in self._seen_by})
 
-    def gather(self, channel: Channel, wanted: LocalStep, newest_durable: int) -> Callable[[], Checkpoint]:
-        """Has each part checked by one process that sees it. A piece that is nowhere is a `DamageError`."""
-        phase = f"checking the local step {wanted.step}"
-        parts: list[OwnCheckpoint] = []
-        held: dict[tuple[str, Index], OwnCheckpoint] = {}
+    def open(self, channel: Channel, offer: Offer, request: Request) -> Callable[[], Checkpoint]:
+        """Each part is checked by one process that sees it. A piece that is nowhere is a `DamageError`."""
+        mine = []
+        for name, seers in self._seen_by.items():
+            writer = int(name.rpartition("part")[2])
+            reader = writer if writer in seers else seers[writer % len(seers)]
+            if name.startswith(f"{offer.step}.{offer.key}.") and reader == self._process:
+                mine.append(self.location / name)
+        gathered = gathering.gather(channel, self.location / str(offer.step), mine, request, self._options)
+        self._require_same_history(channel, gathered.manifest)
+        return lambda: gathered
 
-        def check(progress: Progress) -> str | None:
-            for name, seers in self._seen_by.items():
-                writer = int(name.rpartition("part")[2])
-                keeper = writer if writer in seers else seers[writer % len(seers)]
-                if name.startswith(f"{wanted.step}.{wanted.launch_id}.") and keeper == self._process:
-                    try:
-                        part = OwnCheckpoint(self.folder / name)
-                        part.data_states()
-                        parts.append(part)
-                        held.update(dict.fromkeys(self._intact_chunks(part, progress), part))
-                    except (CheckpointError, OSError, ValueError) as error:
-                        logger.warning("%s is of no use: %s", self.folder / name, error)
-            return _pack(list(held)) if parts else None
-
-        holdings = channel.run(phase, check, lambda votes: votes)
-        speaker = next((process for process, packed in enumerate(holdings) if packed), None)
-        if speaker is None:
-            raise DamageError("no host has a readable part of it")
-        shared = channel.run(
-            phase,
-            lambda _: _describe(parts[0]) if self._process == speaker else None,
-            lambda votes: votes[speaker],
-        )
-        return functools.partial(_Gathered, self.folder, shared, holdings, held, newest_durable)
-
-    def _intact_chunks(self, part: OwnCheckpoint, progress: Progress) -> list[tuple[str, Index]]:
-        intact = []
-
-        def check(chunks: list[ChunkId]) -> None:
-            for leaf, index in chunks:
-                try:
-                    part.read_chunks([(leaf, index)])
-                    intact.append((leaf.name, index))
-                except CheckpointError as error:
-                    logger.warning("In %s, %s.", part.location, error)
-
-        arrays = [leaf for leaf in part.leaves.values() if leaf.has_chunks]
-        chunks = ((leaf, index) for leaf in arrays for index in indices(leaf.chunk_grid))
-        mine = ((leaf.chunk_bytes, (leaf, index)) for leaf, index in chunks if part.has_chunk(leaf, index))
-        pump = Pump(self._options.memory_cap // 4, 8, self._options.checkpoint_timeout_seconds, progress)
-        pump.run(mine, check)
-        return intact
+    def _require_same_history(self, channel: Channel, local: Manifest) -> None:
+        """The checkpoint folder is the run's record. If someone has changed it by hand, it wins."""
+        steps, previous = self._durable.steps, local.previous_step
+        if previous is not None and previous > max(steps, default=-1):
+            raise DamageError(f"it follows step {previous}, which was removed from the checkpoint folder")
+        below = max((step for step in steps if step <= local.step), default=None)
+        if below is None or (author := self._durable.author_of(channel, below)) is None:
+            return
+        run_id, _, launch_id = author.partition(".")
+        if below == previous and local.previous_identity:
+            fits = author == local.previous_identity
+        elif previous is not None and below <= previous:  # format 1 does not say which step it was
+            fits = not launch_id or run_id == local.run_id
+        else:  # it was being saved meanwhile, or by a launch that had resumed from this local step
+            fits = launch_id == local.launch_id or (
+                below == local.step and launch_id in self._durable.inherited_lineage
+            )
+        if not fits:
+            raise DamageError(f"step {below} in the checkpoint folder is not the one that it follows")
 
 
 def _first_problem(votes: list[str | None]) -> str | None:
     failed = [process for process, problem in enumerate(votes) if problem]
     return f"{name_processes(failed)}: {votes[failed[0]]}" if failed else None
-
-
-def _pack(value: Any) -> str:
-    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
-
-
-def _unpack(text: str) -> Any:
-    return json.loads(zlib.decompress(base64.b64decode(text)))
-
-
-def _describe(part: OwnCheckpoint) -> str:
-    """The manifest and the data position, for the processes that have no part."""
-    has_position = orbax_format.DATA_POSITION in part.manifest.files
-    position = part.file(orbax_format.DATA_POSITION).decode() if has_position else None
-    return _pack([part.manifest.encode().decode(), position])
-
-
-class _Gathered(Checkpoint):
-    """A step whose chunks lie on the disks of several hosts."""
-
-    def __init__(
-        self,
-        folder: Location,
-        description: str,
-        holdings: list[str | None],
-        held: dict[tuple[str, Index], OwnCheckpoint],
-        newest_durable: int,
-    ) -> None:
-        manifest, self._position = _unpack(description)
-        self.manifest = Manifest.decode(manifest.encode(), folder)
-        if (previous := self.manifest.previous_step) is not None and previous > newest_durable:
-            raise DamageError(f"it follows step {previous}, which was removed from the checkpoint folder")
-        self.step, self.location = self.manifest.step, folder / str(self.manifest.step)
-        self.leaves = {leaf.name: leaf for leaf in self.manifest.leaves}
-        self._held = held
-        self._holders: dict[str, dict[Index, set[int]]] = {name: {} for name in self.leaves}
-        for process, packed in enumerate(holdings):
-            for name, index in _unpack(packed) if packed else ():
-                self._holders[name].setdefault(tuple(index), set()).add(process)
-        for leaf in self.manifest.leaves:
-            if leaf.has_chunks and len(self._holders[leaf.name]) < math.prod(leaf.chunk_grid):
-                raise DamageError(f"no host has an intact copy of all of {leaf.path}")
-
-    def holders(self, leaf: Leaf) -> Tiling:
-        return Tiling.of(leaf.chunk_grid, self._holders[leaf.name])
-
-    def read_chunks(
-        self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
-    ) -> list[np.ndarray]:
-        return [
-            self._held[leaf.name, index].read_chunks([(leaf, index)], {0: places[n]} if n in places else {})[
-                0
-            ]
-            for n, (leaf, index) in enumerate(chunks)
-        ]
-
-    def data_states(self) -> list[Any] | None:
-        return data_position.decode(self._position.encode()) if self._position else None
-
-    def check_files(self) -> None:
-        """Gathering has done so."""

@@ -1,55 +1,81 @@
-"""Which steps to delete. Orbax's preservation policies decide; the newest step always stays."""
+"""Which steps to keep. No I/O: a rule is a function from the steps to those of them that stay."""
 
-import dataclasses
-import datetime
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from orbax.checkpoint.checkpoint_managers import preservation_policy as policies
-
+from ...runtime.log import logger
+from ..directory.step_info import StepInfo
 from ..options import Options
 
 
-@dataclasses.dataclass
-class _Candidate:
+class Candidate(NamedTuple):
     step: int
-    metrics: dict[str, Any] | None
-    time: datetime.datetime = datetime.datetime.min
+    ours: bool
+    info: Callable[[], StepInfo]
+    """May have to read the step, so only rules that rank call it."""
 
 
-def keeps_all(options: Options) -> bool:
-    return not (
-        options.max_num_checkpoints_to_keep or options.checkpoint_keep_period or options.checkpoint_keep_best
+Keep = Callable[[Sequence[Candidate]], Collection[int]]
+"""Takes the run's steps, oldest first. Those that we did not write stay whatever it says."""
+
+
+def by_flags(options: Options) -> Keep | None:
+    """None if everything is kept."""
+    flags = (
+        options.max_num_checkpoints_to_keep,
+        options.checkpoint_keep_period,
+        options.checkpoint_keep_best,
     )
+    return functools.partial(_kept, options) if any(flags) else None
+
+
+def _kept(options: Options, candidates: Sequence[Candidate]) -> set[int]:
+    ours = [candidate for candidate in candidates if candidate.ours]
+    kept = {candidate.step for candidate in ours[-(options.max_num_checkpoints_to_keep or 1) :]}
+    if period := options.checkpoint_keep_period:
+        kept |= {candidate.step for candidate in ours if candidate.step % period == 0}
+    if count := options.checkpoint_keep_best:
+        scores = {x.step: score(x.info().metrics, options.checkpoint_best_metric) for x in ours}
+        if unranked := {step for step, value in scores.items() if value is None} - kept:
+            _warn_of_unranked(options.checkpoint_best_metric)
+        kept |= unranked | set(best_first(scores, options)[:count])
+    return kept
+
+
+@functools.cache
+def _warn_of_unranked(metric: str) -> None:
+    logger.warning(
+        "checkpoint_keep_best keeps every step that has no number under metrics[%r], since it may be the "
+        "best. Give each step one, or None; checkpoint_best_metric chooses the key.",
+        metric,
+    )
+
+
+def score(metrics: Any, name: str) -> float | None:
+    """A step's metric. NaN if it was given as None, and None if there is nothing to rank the step by."""
+    if not isinstance(metrics, Mapping) or name not in metrics:
+        return None
+    value = metrics[name]
+    while (
+        isinstance(value, list) and value and value == value[:1] * len(value)
+    ):  # one number, or pmap's copies
+        value = value[0]
+    if value is None:
+        return math.nan
+    return float(value) if isinstance(value, int | float) else None
+
+
+def best_first(scores: Mapping[int, float | None], options: Options) -> list[int]:
+    """The steps whose score is finite. Of two that are equal, the newer is the better."""
+    sign = 1 if options.checkpoint_best_mode == "min" else -1
+    ranked = [(sign * x, -step) for step, x in scores.items() if x is not None and math.isfinite(x)]
+    return [-step for _, step in sorted(ranked)]
 
 
 def most_kept(options: Options) -> int | None:
-    """How many steps can be kept at once; None if there is no bound."""
-    if keeps_all(options) or options.checkpoint_keep_period:
+    """How many steps the flags keep at once; None if there is no bound."""
+    if by_flags(options) is None or options.checkpoint_keep_period:
         return None
     return (options.max_num_checkpoints_to_keep or 1) + (options.checkpoint_keep_best or 0)
-
-
-def loss_of(metrics: Mapping[str, Any] | None) -> float | None:
-    loss = (metrics or {}).get("loss")
-    return loss if isinstance(loss, int | float) and math.isfinite(loss) else None
-
-
-def to_delete(losses: Mapping[int, float | None], options: Options) -> list[int]:
-    """Given each step's loss, if it has one, the steps that no rule keeps."""
-    if keeps_all(options) or not losses:
-        return []
-    rules: list[Any] = [policies.LatestN(n=options.max_num_checkpoints_to_keep or 1)]
-    if options.checkpoint_keep_period:
-        rules.append(policies.EveryNSteps(interval_steps=options.checkpoint_keep_period))
-    if best := options.checkpoint_keep_best:
-        by_loss = {"get_metric_fn": lambda metrics: metrics["loss"], "reverse": True}
-        rules.append(policies.BestN(n=best, keep_checkpoints_without_metrics=False, **by_loss))
-    steps = [
-        _Candidate(step, None if loss is None else {"loss": loss}) for step, loss in sorted(losses.items())
-    ]
-    kept = policies.AnyPreservationPolicy(rules).should_preserve(
-        steps, context=policies.PreservationContext()
-    )
-    return [candidate.step for candidate, keep in zip(steps, kept, strict=True) if not keep]

@@ -5,19 +5,16 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from ...runtime.agreement import Progress
 from ...runtime.bounded_io import for_each
 from ...runtime.errors import DamageError, UsageError
 from ...runtime.log import logger
-from ...runtime.storage import Location, locate
-from ..directory import lease
-from ..directory import listing as steps
-from ..directory.listing import RunFolder, State, StepFolder
-from ..format import orbax_metadata as orbax_format
-from ..format import zarr
-from ..restoring.loading import PathLike
-from . import preflight as probe
+from ...runtime.progress import Progress
+from ...runtime.storage import Location, PathLike, locate
+from ..directory import lease, listing
+from ..directory.listing import State, StepFolder, StepNames, identity
+from .keeper import Keeper
 
+_PATIENCE_SECONDS = 600
 _HISTORY = "rewinds.json"
 
 
@@ -28,35 +25,60 @@ class _Rewind:
     step: int
     had: list[str]
     """The identities of all steps that the run had."""
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By identity: the names of those whose folder is not just called by their number."""
 
 
 def rewind(directory: PathLike, step: int) -> dict[int, Location]:
-    """Sets aside the steps after `step`, so that the next launch continues from it; returns where each went.
+    """Sets aside the steps after `step`, so that the next launch continues from it. Local steps are given up.
 
-    `undo_rewind` brings them back. Local steps are given up.
+        rewind("runs/demo/checkpoints", 300)
+
+    Args:
+        directory: a run's checkpoint folder. Call this from one process, while no job runs there.
+        step: one of its steps.
+
+    Returns:
+        Where each later step went. `undo_rewind` brings them back.
+
+    Raises:
+        UsageError: there is no such step, or a job is writing there.
     """
     run = locate(directory)
     found = _committed(run)
     if step not in (numbers := [folder.step for folder in found]):
-        raise UsageError(f"There is no step {step} in {run}; it has {steps.name_steps(numbers)}.")
+        raise UsageError(f"There is no step {step} in {run}; it has {listing.name_steps(numbers)}.")
     later = [folder for folder in found if folder.step > step]
     _require_idle(run)
     history = _read_history(run)
-    with _claimed(run) as (claim, folders):
-        noted = _Rewind(step, for_each(found, _identity))
+    with _claimed(run) as keeper:
+        had = _by_identity(found)
+        names = {each: x.location.name for each, x in had.items() if x.location.name != str(x.step)}
+        noted = _Rewind(step, list(had), names)
         resumes = history and history[-1].step == step and set(noted.had) <= set(history[-1].had)
         if later and not resumes:
             _write_history(run, [*history, noted])
         moved = {}
         # The oldest goes first, so that an interrupted rewind has not changed where the run continues.
         for folder in later:
-            claim.check()
-            moved[folder.step] = folders.set_aside(folder.step, "rewound", Progress())
+            moved[folder.step] = keeper.set_aside(folder.step, folder.location.name, "rewound", Progress())
         return moved
 
 
 def undo_rewind(directory: PathLike) -> list[int]:
-    """Brings back the steps of the last rewind, and returns them. The run must have saved nothing since."""
+    """Brings back the steps of the last rewind.
+
+        undo_rewind("runs/demo/checkpoints")
+
+    Args:
+        directory: a run's checkpoint folder.
+
+    Returns:
+        The steps that came back.
+
+    Raises:
+        UsageError: there is no rewind to undo, the run has saved since, or a job is writing there.
+    """
     run = locate(directory)
     _require_idle(run)
     history = _read_history(run)
@@ -64,23 +86,26 @@ def undo_rewind(directory: PathLike) -> list[int]:
         raise UsageError(f"There is no rewind to undo in {run}.")
     last = history.pop()
     present = _by_identity(_committed(run))
-    if others := [folder.step for identity, folder in present.items() if identity not in last.had]:
+    if others := [folder.step for each, folder in present.items() if each not in last.had]:
         raise UsageError(
-            f"{run} has saved {steps.name_steps(others)} since it was rewound to step {last.step}, and two "
+            f"{run} has saved {listing.name_steps(others)} since it was rewound to step {last.step}, and two "
             "histories must not mix. Nothing was changed. To train on from a step that was set aside, start "
             "another run with load_full_state_path."
         )
-    aside = _by_identity([folder for folder in steps.scan_set_aside(run) if folder.state is State.SET_ASIDE])
+    aside = _by_identity(
+        [folder for folder in listing.scan_set_aside(run) if folder.state is State.SET_ASIDE]
+    )
     away = [each for each in last.had if each not in present and _step_of(each) > last.step]
     if lost := [_step_of(each) for each in away if each not in aside]:
-        logger.warning("%s no longer holds %s.", run / steps.SET_ASIDE, steps.name_steps(lost))
+        logger.warning("%s no longer holds %s.", run / listing.SET_ASIDE, listing.name_steps(lost))
     returning = [aside[each] for each in away if each in aside]
-    with _claimed(run) as (claim, folders):
+    with _claimed(run) as keeper:
         for folder in reversed(returning):  # the newest first, so that the run never continues from another
-            claim.check()
-            if (target := run / str(folder.step)).files():
+            keeper.lease.check()
+            if (target := run / last.names.get(identity(folder), str(folder.step))).files():
                 raise UsageError(f"{target} is in the way of {folder.location}. Move it, and undo again.")
-            folders.move(folder.location, target, Progress())
+            target.remove()  # it holds no file
+            keeper.commit.move(folder.location, target, Progress())
         _write_history(run, history)
     return [folder.step for folder in returning]
 
@@ -94,41 +119,28 @@ def _require_idle(run: Location) -> None:
 
 
 @contextlib.contextmanager
-def _claimed(run: Location) -> Iterator[tuple[lease.Lease, RunFolder]]:
-    try:
-        claim = lease.Lease(run, lease.new_id())
-    except OSError as error:
-        raise probe.refusal(run, error) from error
-    try:
-        claim.set_lineage({})  # or the next launch would find a local step of the history that is left
-        in_place = probe.must_commit_in_place(lease.scratch(claim.record))
-        folders = RunFolder(run, claim.launch.launch_id, in_place)
-        folders.clear_leftovers(Progress())
-        yield claim, folders
-    finally:
-        claim.release()
+def _claimed(run: Location) -> Iterator[Keeper]:
+    with contextlib.closing(Keeper(run, StepNames(), _PATIENCE_SECONDS)) as keeper:
+        keeper.claim()
+        keeper.lease.set_lineage({})  # or the next launch would find a local step of the history that is left
+        keeper.wait_for_deletions()
+        yield keeper
 
 
 def _committed(run: Location) -> list[StepFolder]:
-    return [folder for folder in steps.scan(run) if folder.state is State.COMMITTED]
+    return [folder for folder in listing.scan(run) if folder.state is State.COMMITTED]
 
 
-def _identity(folder: StepFolder) -> str:
-    """Tells two steps of one number apart, MaxText's too: this file holds the time of the save."""
-    file = folder.location / orbax_format.STEP_METADATA
-    return f"{folder.step}:{zarr.checksum(file.read_bytes() if file.exists() else b''):08x}"
-
-
-def _step_of(identity: str) -> int:
-    return int(identity.partition(":")[0])
+def _step_of(identified: str) -> int:
+    return int(identified.partition(":")[0])
 
 
 def _by_identity(folders: list[StepFolder]) -> dict[str, StepFolder]:
-    return dict(zip(for_each(folders, _identity), folders, strict=True))
+    return dict(zip(for_each(folders, identity), folders, strict=True))
 
 
 def _read_history(run: Location) -> list[_Rewind]:
-    file = run / steps.SET_ASIDE / _HISTORY
+    file = run / listing.SET_ASIDE / _HISTORY
     try:
         return [_Rewind(**entry) for entry in json.loads(file.read_bytes())]
     except FileNotFoundError:
@@ -138,4 +150,4 @@ def _read_history(run: Location) -> list[_Rewind]:
 
 
 def _write_history(run: Location, history: list[_Rewind]) -> None:
-    (run / steps.SET_ASIDE / _HISTORY).write_bytes(json.dumps([vars(entry) for entry in history]).encode())
+    (run / listing.SET_ASIDE / _HISTORY).write_bytes(json.dumps([vars(entry) for entry in history]).encode())

@@ -55,12 +55,12 @@ def _supervisor() -> Iterator[Supervisor]:
 def _scratch(directory: Location) -> Iterator[Location]:
     """A name that nothing else has. Afterwards that folder goes, with the parents that were made for it."""
     scratch = directory / f"maxtext-bench-{uuid.uuid4().hex[:12]}"
-    parents = [] if directory.is_bucket else pathlib.Path(scratch.path).parents
+    parents = pathlib.Path(scratch.path).parents if directory.capabilities.file_system else []
     missing = [parent for parent in parents if not os.path.exists(parent)]
     try:
         yield scratch
     finally:
-        if scratch.is_bucket or os.path.exists(scratch.path):
+        if not scratch.capabilities.file_system or os.path.exists(scratch.path):
             scratch.remove()
         for parent in missing:
             with contextlib.suppress(OSError):  # somebody else has put something there

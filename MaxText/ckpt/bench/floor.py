@@ -21,7 +21,7 @@ import google_crc32c
 import jax
 import numpy as np
 
-from ...checkpointing.restoring.exchange import aligned_empty
+from ...checkpointing.restoring.buffers import aligned_empty
 from ...runtime import threads
 from ...runtime.errors import DamageError
 from ...runtime.storage import Location
@@ -54,7 +54,7 @@ class PlainFiles:
         tasks = []
 
         def start(state: Any) -> None:
-            tasks.append(threads.submit(_write, folder, _own_shards(state)))
+            tasks.append(threads.start("writing plain files", _write, folder, _own_shards(state)))
 
         def wait() -> None:
             tasks.pop().result()

@@ -88,7 +88,7 @@ def measure(
             seen.append((time.perf_counter() - began, counters.total(writing).nbytes - before.nbytes))
         return seen
 
-    watcher = threads.submit(watch)
+    watcher = threads.start("sampling traffic", watch)
     try:
         result = start()
         pause = time.perf_counter() - began

@@ -20,7 +20,7 @@ from ...runtime.errors import CheckpointError
 from ...runtime.failure import FailureWatch
 from ...runtime.log import log_to_console, logger
 from ...runtime.mesh import create_mesh
-from ...runtime.storage import DiskLocation, Location, locate
+from ...runtime.storage import Location, locate
 from . import meter, workloads
 from .contenders import Contender, Orbax, Ours
 from .floor import PlainFiles
@@ -37,7 +37,9 @@ class Benchmark:
         self._settings, self._channel = settings, Channel(_PATIENCE_SECONDS)
         # On many machines each driver has thought of a name. Process 0's counts.
         self._scratch = locate(self._channel.lead("choosing a folder", lambda _: scratch))
-        self._counters = meter.BucketRequests() if self._scratch.is_bucket else meter.SystemCalls()
+        self._counters = (
+            meter.SystemCalls() if self._scratch.capabilities.file_system else meter.BucketRequests()
+        )
         mesh = create_mesh((1, -1, 1), (-1, 1, 1), settings.slices)
         self._templates = {False: workloads.abstract_state(settings, mesh)}
         if settings.other_mesh:
@@ -74,7 +76,7 @@ class Benchmark:
             broadcast = [mode for mode in settings.modes if mode == "single_slice" and has_replicas]
             yield ORBAX, Orbax(True, direct + broadcast)
             yield ORBAX_UNCOMPRESSED, Orbax(False, direct + broadcast)
-            if not self._scratch.is_bucket:
+            if self._scratch.capabilities.file_system:
                 yield FLOOR, PlainFiles(self._line_up, direct)
 
     def _take_turn(self, name: str, contender: Contender, round_: int) -> None:
@@ -103,7 +105,7 @@ class Benchmark:
         if self._settings.other_mesh:
             ways.append(("direct", True))
         for mode, other_mesh in ways:
-            if self._scratch.is_bucket:
+            if not self._scratch.capabilities.file_system:
                 yield Operation("restore", mode, other_mesh)
             else:
                 yield Operation("restore", mode, other_mesh, "cold")
@@ -132,8 +134,7 @@ class Benchmark:
 
 def _remove(folder: Location) -> None:
     folder.remove()
-    if isinstance(folder, DiskLocation):
-        folder.parent.sync()  # or the next contender's first fsync would pay for the removal
+    folder.parent.sync()  # or the next contender's first fsync would pay for the removal
 
 
 def _machine() -> dict[str, Any]:

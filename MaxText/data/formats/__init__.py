@@ -44,7 +44,7 @@ def examine(location: Location, file_type: str, column: Column, cache: DiskLocat
         found = RecordFile(str(location), column, folder.path, _detect(file, location, file_type))
         if (size := location.size()) >= _LONG_SCAN_BYTES:
             logger.info("Indexing %s (%s) in %s", location, format_bytes(size), cache)
-        found = _scan(found, file, remote=location.is_bucket)
+        found = _scan(found, file, remote=not location.capabilities.file_system)
     # The summary comes last: it vouches for everything else in the folder.
     facts = {key: getattr(found, key) for key in ("format", "records", "digest", "cached")}
     summary.write_bytes(json.dumps(facts).encode())

@@ -103,7 +103,7 @@ def save(contender: Any, folder: Location, training: Training, step_seconds: flo
         started = time.perf_counter()
         saving.start(training.state)
         pause = time.perf_counter() - started
-        committed = threads.submit(lambda: (saving.wait(), time.perf_counter() - started)[1])
+        committed = threads.start("timing", lambda: (saving.wait(), time.perf_counter() - started)[1])
         steps = [training.step()]
         while not committed.done():
             steps.append(training.step())

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from MaxText import checkpointing
 from MaxText.checkpointing.arrays.tree import DTYPES
-from MaxText.checkpointing.saving import snapshot
+from MaxText.checkpointing.saving import off_device
 from tests.support.states import (
     Position,
     abstract,
@@ -227,7 +227,7 @@ def test_restored_replicas_can_be_donated_without_harming_each_other(tmp_path):
 def test_the_accelerators_ways_off_the_device_give_the_same_bytes(platform):
     values = noise((8, 4))
     shards = [shard.data for shard in place(values, mesh_of((8,)), "x").addressable_shards]
-    assert np.concatenate(snapshot.to_host(shards, platform)).tobytes() == values.tobytes()
+    assert np.concatenate(off_device.to_host(shards, 40, platform)).tobytes() == values.tobytes()
 
 
 layouts = st.sampled_from([(1, 1), (2, 1), (1, 3), (2, 3), (2, 4), (8, 1)]).flatmap(

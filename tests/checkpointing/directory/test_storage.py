@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import pathlib
 import shutil
@@ -13,9 +14,9 @@ import pytest
 
 from MaxText import checkpointing
 from MaxText.checkpointing import UsageError
-from MaxText.checkpointing.directory import listing as steps
-from MaxText.checkpointing.format import ocdbt as stores
-from MaxText.runtime.agreement import Progress
+from MaxText.checkpointing.directory import commit, listing
+from MaxText.runtime.bounded_io import for_each
+from MaxText.runtime.progress import Progress
 from MaxText.runtime.storage import locate
 from tests.support.states import Position, assert_same, contents, files_in, manager, noise, restore, save
 
@@ -83,18 +84,6 @@ def test_a_mount_that_cannot_rename_a_file_is_refused(tmp_path, monkeypatch):
     assert files_in(tmp_path) == []
 
 
-def test_where_the_merge_cannot_work_the_layout_without_one_is_used(tmp_path, monkeypatch, caplog):
-    def merge(*_):
-        raise ValueError("UNIMPLEMENTED: CopyRange not supported")
-
-    monkeypatch.setattr(stores, "merge", merge)
-    save(tmp_path, state_at(0))
-    assert "OCDBT does not work here" in caplog.text
-    assert "CopyRange not supported" in caplog.text
-    assert (tmp_path / "0/items/w/c/0").exists()
-    assert_same(restore(tmp_path, state_at(1)).state, state_at(0))
-
-
 @pytest.mark.parametrize("use_ocdbt", [True, False])
 def test_saving_retention_and_fallback_work_on_every_kind_of_storage(folder, use_ocdbt):
     with manager(folder, max_num_checkpoints_to_keep=2, checkpoint_storage_use_ocdbt=use_ocdbt) as saver:
@@ -109,7 +98,7 @@ def test_saving_retention_and_fallback_work_on_every_kind_of_storage(folder, use
         assert_same(saver.restore(state_at(9), position := Position()).state, state_at(1))
         saver.save(2, state_at(5))
     assert position.state == 1
-    assert [aside.location.files() for aside in steps.scan_set_aside(folder)] == [damaged]
+    assert [aside.location.files() for aside in listing.scan_set_aside(folder)] == [damaged]
     assert_same(checkpointing.load(folder / "2/items", state_at(9)), state_at(5))
 
 
@@ -137,28 +126,44 @@ class Interrupted(Exception):
 
 @pytest.mark.parametrize("action", ["delete", "set_aside"])
 def test_an_interrupted_removal_leaves_whole_steps_and_the_next_start_tidies(folder, action, monkeypatch):
-    in_place = folder.is_bucket or os.replace.__name__ == "refusing"
-    real = type(folder).remove_file
-    for cut_at in (0, 3) if folder.is_bucket else (0, 1, 2, 4, 12):
-        run = folder / f"run{cut_at}"
-        save(run, state_at(1), step=1)
-        calls = iter(range(cut_at))
+    """It is cut off before each of its changes in turn, with one change at a time."""
+    strategy, kind = commit.strategy((folder / "trial").renames_folders()), type(folder)
+    save(folder / "whole", state_at(0), step=0)
+    save(folder / "whole", state_at(1), step=1)
+    files, outcomes = list((folder / "whole").files()), set()
+    for cut_at in itertools.count(step=1 if folder.capabilities.file_system else 5):
+        run, allowed = folder / f"run{cut_at}", iter(range(cut_at))
+        for_each(files, lambda name, run=run: (folder / "whole" / name).copy_to(run / name))
+        how, step = strategy(run, "0" * 16), listing.examine(run / "1", 1)
 
-        def remove_file(location, calls=calls):
-            if next(calls, None) is None:
-                raise Interrupted
-            real(location)
+        def unless_cut_off(change, allowed=allowed):
+            def counted(*args):
+                if next(allowed, None) is None:
+                    raise Interrupted
+                return change(*args)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(type(folder), "remove_file", remove_file)
-            with contextlib.suppress(Interrupted):
-                arguments = (1, Progress()) if action == "delete" else (1, "damaged", Progress())
-                getattr(steps.RunFolder(run, "0" * 16, in_place), action)(*arguments)
-        restored = restore(run, state_at(0))
-        assert set(run.children()) - {"_launches", "set_aside"} == ({"1"} if restored else set())
-        for aside in steps.scan_set_aside(run):
-            assert_same(checkpointing.load(aside.location, state_at(0)), state_at(1))
-        assert restored or action == "delete" or steps.scan_set_aside(run)
+            return counted
+
+        with monkeypatch.context() as patch, contextlib.suppress(Interrupted):
+            patch.setattr(
+                commit, "for_each", lambda names, change, _: [change(name) for name in sorted(names)]
+            )
+            for name in ("write_bytes", "rename", "copy_to", "remove_file"):
+                patch.setattr(kind, name, unless_cut_off(getattr(kind, name)))
+            if action == "delete":
+                how.erase(how.retire(step.location), Progress())
+            else:
+                how.set_aside(step, "rewound", Progress())
+        restored = restore(run, state_at(9), checkpoint_fallback=False)
+        assert_same(restored.state, state_at(restored.step))
+        assert set(run.children()) - {"_launches", "set_aside"} == {"0", str(restored.step)}
+        aside = [checkpointing.load(each.location, state_at(9)) for each in listing.scan_set_aside(run)]
+        assert_same(aside, [state_at(1)] * len(aside))
+        assert restored.step == 1 or aside or action == "delete"
+        outcomes.add(restored.step)
+        if next(allowed, None) is not None:  # it ran to its end
+            break
+    assert outcomes == {0, 1}
 
 
 @pytest.mark.parametrize("use_ocdbt", [True, False])
@@ -179,7 +184,9 @@ def test_the_newest_launch_wins_and_a_step_never_holds_both_jobs_data(folder, us
     winner = checkpointing.open_checkpoint(folder).manifest.launch_id
     with pytest.raises(checkpointing.SupersededError, match=rf"newer launch {winner} \(pid {os.getpid()} on"):
         older.close()
-    if folder.is_bucket and not use_ocdbt:  # unlike a real bucket, the emulator lets a file be replaced
+    if (
+        not folder.capabilities.file_system and not use_ocdbt
+    ):  # unlike a real bucket, the emulator lets a file be replaced
         with pytest.raises(checkpointing.DamageError, match="belongs to another save"):
             restore(folder, newer_state)
     else:

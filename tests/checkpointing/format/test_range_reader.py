@@ -8,10 +8,9 @@ import tensorstore as ts
 
 from MaxText import checkpointing
 from MaxText.checkpointing import DamageError
-from MaxText.checkpointing.format import ocdbt as stores
-from MaxText.checkpointing.format import zarr
-from MaxText.checkpointing.format.ocdbt_index import OcdbtIndex, Span
-from MaxText.checkpointing.format.range_reader import Fetcher, Wanted
+from MaxText.checkpointing.format import ocdbt_writer, zarr
+from MaxText.checkpointing.format.ocdbt_reader import OcdbtIndex
+from MaxText.checkpointing.format.range_reader import Span, Wanted, fetch
 from MaxText.runtime.storage import locate
 from tests.support.states import assert_same, flip_bit, noise, save, tensorstore_count
 
@@ -30,7 +29,7 @@ def deep_store(folder):
         for key, value in values.items():
             store.with_transaction(transaction)[key] = value
     assert ts.ocdbt.dump(store.base).result()["versions"][-1]["root_height"] >= 2
-    return values, OcdbtIndex(folder, (folder / stores.OCDBT_MANIFEST).read_bytes)
+    return values, OcdbtIndex(folder, (folder / ocdbt_writer.MANIFEST).read_bytes)
 
 
 def test_every_value_of_a_deep_index_is_found_and_no_other(folder):
@@ -38,7 +37,7 @@ def test_every_value_of_a_deep_index_is_found_and_no_other(folder):
     found = {key: index.find(key, key) for key in values}
     spans = {key: where for key, where in found.items() if isinstance(where, Span)}
     assert 0 < len(spans) < len(found)
-    fetched = Fetcher(folder).fetch([Wanted(key, span, 60) for key, span in spans.items()])
+    fetched = fetch(folder, [Wanted(key, span, 60) for key, span in spans.items()])
     assert found | {key: b"".join(stored) for key, stored in zip(spans, fetched, strict=True)} == values
     for key in ("", "a", "z", "layer3", "layer3.w/c/", *(f"{key}x" for key in values)):
         assert (index.find(key, key), index.file_to_blame(key)) == (None, "")
@@ -47,7 +46,7 @@ def test_every_value_of_a_deep_index_is_found_and_no_other(folder):
 
 def test_a_damaged_node_hides_only_the_keys_below_it(tmp_path):
     values, index = deep_store(locate(tmp_path))
-    base = stores.open_files(locate(tmp_path))
+    base = ts.KvStore.open(locate(tmp_path).kvstore_spec()).result()
     root = ts.ocdbt.dump(base).result()["versions"][-1]["root"]["location"]
     *_, name, offset, _ = ts.ocdbt.dump(base, root).result()["entries"][0]["location"].split(":")
     flip_bit(tmp_path / name, int(offset) + 20)
@@ -61,7 +60,7 @@ def test_a_value_is_read_into_its_place_only_if_it_fits(tmp_path):
     (tmp_path / "file").write_bytes(b"--body1234--")
     fitting, other = np.zeros(4, np.uint8), np.zeros(5, np.uint8)
     wanted = [Wanted("it", Span("file", 2, 8), 8, place) for place in (fitting, other)]
-    assert [b"".join(stored) for stored in Fetcher(locate(tmp_path)).fetch(wanted)] == [b"body1234"] * 2
+    assert [b"".join(stored) for stored in fetch(locate(tmp_path), wanted)] == [b"body1234"] * 2
     assert (fitting.tobytes(), other.any()) == (b"body", False)
 
 
@@ -79,7 +78,7 @@ def test_a_value_is_read_into_its_place_only_if_it_fits(tmp_path):
 def test_an_absurd_span_is_damage(folder, span, message):
     (folder / "file").write_bytes(bytes(100))
     with pytest.raises(DamageError, match=f"a chunk .*{message}"):
-        Fetcher(folder).fetch([Wanted("a chunk", span, 99)])
+        fetch(folder, [Wanted("a chunk", span, 99)])
 
 
 @pytest.mark.parametrize("use_ocdbt", [True, False])
@@ -95,7 +94,7 @@ def test_incompressible_chunks_stay_within_the_bound_on_their_size(tmp_path):
     save(tmp_path, state, checkpoint_compression=True)
     assert_same(checkpointing.load(tmp_path, state), state)
     for leaf in checkpointing.open_checkpoint(tmp_path).leaves.values():
-        assert leaf.nbytes < len(zarr.encode(state[leaf.name], True)) <= zarr.most_bytes(leaf)
+        assert leaf.nbytes < len(b"".join(zarr.encode(state[leaf.name], True))) <= zarr.most_bytes(leaf)
 
 
 def test_small_arrays_in_a_bucket_share_their_requests(bucket):

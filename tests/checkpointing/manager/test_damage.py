@@ -12,8 +12,9 @@ import pytest
 
 from MaxText import checkpointing
 from MaxText.checkpointing import DamageError
-from MaxText.checkpointing.format import ocdbt as stores
 from MaxText.checkpointing.format.native import read_manifest
+from MaxText.checkpointing.format.range_reader import reading
+from MaxText.runtime import tensorstores
 from MaxText.runtime.storage import locate
 from tests.support.states import (
     Position,
@@ -121,14 +122,15 @@ def test_a_transient_read_error_is_retried_and_a_refusal_is_not():
     failures = [OSError(errno.ESTALE, "stale"), ValueError("UNKNOWN: no [os_error_code='5']")]
 
     def read():
-        if failures:
-            raise failures.pop()
+        with tensorstores.os_errors():
+            if failures:
+                raise failures.pop()
         return "bytes"
 
-    assert stores.reading("a file", read) == "bytes"
+    assert reading("a file", read) == "bytes"
     failures.append(PermissionError(errno.EACCES, "denied"))
     with pytest.raises(checkpointing.StorageError, match="denied"):
-        stores.reading("a file", read)
+        reading("a file", read)
 
 
 def test_a_model_that_does_not_fit_and_a_newer_format_set_nothing_aside(tmp_path):
@@ -136,9 +138,9 @@ def test_a_model_that_does_not_fit_and_a_newer_format_set_nothing_aside(tmp_path
     with pytest.raises(checkpointing.MismatchError):
         restore(tmp_path, {"other": 1})
     file = tmp_path / "3/_MANIFEST.json"
-    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 2}))
+    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 3}))
     with pytest.raises(
-        checkpointing.UsageError, match="has format version 2, and this release reads up to version 1"
+        checkpointing.UsageError, match="has format version 3, and this release reads up to version 2"
     ):
         restore(tmp_path, state_at(0))
     assert not (tmp_path / "set_aside").exists()

@@ -16,7 +16,7 @@ from jax.experimental import mesh_utils
 
 from MaxText import checkpointing
 from MaxText.checkpointing import Options, UsageError
-from MaxText.checkpointing.format.native import OwnCheckpoint
+from MaxText.checkpointing.format.native import NativeCheckpoint
 from MaxText.checkpointing.restoring import exchange
 from MaxText.runtime import private
 from MaxText.runtime.agreement import Channel
@@ -27,6 +27,7 @@ from tests.support.states import (
     array_bytes_read,
     assert_holds,
     assert_same,
+    bytes_written,
     damage_value,
     manager,
     mesh_of,
@@ -34,7 +35,6 @@ from tests.support.states import (
     place,
     restore,
     save,
-    tensorstore_count,
 )
 
 scenario = Scenarios()
@@ -66,9 +66,9 @@ def replicated_slices():
 @scenario
 def replicas_share_the_writing_and_each_byte_is_written_once(folder):
     with manager(folder, checkpoint_storage_concurrent_gb=2**-12, async_checkpointing=False) as saver:
-        before = tensorstore_count("file/bytes_written")
+        before = bytes_written()
         saver.save(0, state_on(mesh_of((8,))))
-    written = gather(tensorstore_count("file/bytes_written") - before)
+    written = gather(bytes_written() - before)
     assert NBYTES < sum(written) < 1.05 * NBYTES
     assert min(written) > NBYTES / 5
     stock = ocp.PyTreeCheckpointer().restore(folder / "0/items")
@@ -110,7 +110,7 @@ def every_mode_is_exact_on_any_mesh_and_reads_each_chunk_once(folder):
 @scenario
 def reading_overlaps_the_exchange_and_a_slow_reader_is_waited_for(folder):
     save(folder, replicated_slices(), checkpoint_storage_concurrent_gb=2**-12)
-    events, read_chunks, run = [], OwnCheckpoint.read_chunks, exchange.Exchange.run
+    events, read_chunks, run = [], NativeCheckpoint.read_chunks, exchange.Exchange.run
 
     def slow_read(*args):
         time.sleep(0.8 if me() == 1 else 0)
@@ -118,7 +118,7 @@ def reading_overlaps_the_exchange_and_a_slow_reader_is_waited_for(folder):
         return read_chunks(*args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OwnCheckpoint, "read_chunks", slow_read)
+        patch.setattr(NativeCheckpoint, "read_chunks", slow_read)
         patch.setattr(exchange.Exchange, "run", lambda *args: events.append("exchange") or run(*args))
         options = {
             "num_slices": 2,
@@ -286,7 +286,7 @@ def a_plain_iterator_refuses_another_process_count(folder):
     save(folder, replicated_slices(), iterator=Position(me()))
     assert checkpointing.open_checkpoint(folder).data_states() == [0, 1, 2, 3]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OwnCheckpoint, "data_states", lambda _: [0, 1, 2])
+        patch.setattr(NativeCheckpoint, "positions", lambda *_: [0, 1, 2])
         with pytest.raises(UsageError, match="saved by 3 processes, and this job has 4"):
             restore(folder, replicated_slices(), Position())
 

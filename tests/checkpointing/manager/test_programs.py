@@ -166,9 +166,8 @@ def test_all_of_a_step_is_synced_before_it_counts_and_before_an_older_one_goes(t
     staging = pathlib.Path(events[commit][1])
     for file in files_in(run / "2"):
         staged = staging / file.relative_to(run / "2")
-        named = next(at for at, event in enumerate(events) if event[2] == str(staged))
-        assert ("sync", events[named][1], None) in events[:named]
-        assert ("sync", str(staged.parent), None) in events[named:commit]
+        synced = events.index(("sync", str(staged), None))
+        assert ("sync", str(staged.parent), None) in events[synced:commit]
         assert all(
             ("sync", str(staging / above), None) in events[:commit]
             for above in file.relative_to(run / "2").parents

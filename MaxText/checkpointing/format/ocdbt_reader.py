@@ -1,35 +1,29 @@
-"""Where the values of an OCDBT store lie. TensorStore decodes the index's nodes, and checks them."""
+"""Where the values of an OCDBT store lie. TensorStore decodes the index's nodes, and checks them.
+
+Format 1 is read this way. Format 2 has a chunk table, and keeps its OCDBT index for stock Orbax.
+"""
 
 import bisect
 import contextlib
-import functools
 import threading
 import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
-import tensorstore as ts
-
-from ...runtime import threads
+from ...runtime import tensorstores, threads
 from ...runtime.errors import DamageError
 from ...runtime.storage import Location
-from . import ocdbt as stores
-
-
-class Span(NamedTuple):
-    """Bytes of a file in the store's folder. A length of None means all of them."""
-
-    file: str
-    offset: int = 0
-    length: int | None = None
+from .manifest import MAX_FILE_BYTES
+from .ocdbt_writer import MANIFEST
+from .range_reader import Span, Wanted, fetch, reading, twice_if_damaged
 
 
 class OcdbtIndex:
     """Reads the manifest and each node when they are first needed, once for all threads."""
 
-    def __init__(self, items: Location, read_manifest: Callable[[], bytes]) -> None:
-        self._files, self._read_manifest = stores.open_files(items), read_manifest
+    def __init__(self, folder: Location, read_manifest: Callable[[], bytes]) -> None:
+        self._folder, self._read_manifest = folder, read_manifest
         self._nodes: dict[str | None, Future[Any]] = {}
         self._lock = threading.Lock()
 
@@ -40,7 +34,7 @@ class OcdbtIndex:
 
     def file_to_blame(self, key: str) -> str:
         """The file that holds a value, or the damaged node above it. Empty if the index lacks the key."""
-        file = stores.OCDBT_MANIFEST
+        file = MANIFEST
         with contextlib.suppress(DamageError):
             for found in self._descend(key.encode(), "the index"):
                 if not isinstance(found, bytes):
@@ -49,10 +43,10 @@ class OcdbtIndex:
 
     def _descend(self, key: bytes, what: str) -> Iterator[str | bytes | None]:
         """The reference of each node on the way to a key, before it is read, and last the key's entry."""
-        reference = stores.reading(what, functools.partial(self._node, None))
+        reference = reading(what, lambda: self._node(None))
         while reference:
             yield reference
-            node = stores.reading(what, functools.partial(self._node, reference))
+            node = reading(what, lambda: self._node(reference))  # noqa: B023
             if isinstance(node, dict):
                 yield node.get(key)
                 return
@@ -66,27 +60,33 @@ class OcdbtIndex:
         with self._lock:
             read = self._nodes.get(reference)
             if read is None or (read.done() and read.exception()):
-                read = (
-                    threads.submit(self._read_node, reference)
-                    if reference
-                    else threads.submit(self._read_root)
-                )
-                self._nodes[reference] = read
+                read = self._nodes[reference] = threads.start("reading an index", self._read, reference)
         return read.result()
 
-    def _read_root(self) -> str | None:
-        memory = ts.KvStore.open("memory://").result()
-        memory[stores.OCDBT_MANIFEST] = self._read_manifest()
-        return ts.ocdbt.dump(memory).result()["versions"][-1]["root"].get("location")
+    def _read(self, reference: str | None) -> str | list[Any] | dict[bytes, str | bytes] | None:
+        """The root's reference, an inner node's children, or a leaf's values by key."""
+        if reference is None:
+            return _dump({MANIFEST: self._read_manifest()})["versions"][-1]["root"].get("location")
+        span = _span(reference)
 
-    def _read_node(self, reference: str) -> list[Any] | dict[bytes, str | bytes]:
-        """An inner node's children, or a leaf's values by key."""
-        node = ts.ocdbt.dump(self._files, reference).result()
+        def decode() -> Any:
+            (stored,) = fetch(self._folder, [Wanted(span.file, span, MAX_FILE_BYTES)])
+            return _dump({span.file: b"".join(stored)}, f"{reference.rsplit(':', 2)[0]}:0:{span.length}")
+
+        node = twice_if_damaged(decode, lambda: [self._folder / span.file])
         if node["height"]:
             return node["entries"]
         return {
             entry["key"]: entry.get("indirect_value") or entry["inline_value"] for entry in node["entries"]
         }
+
+
+def _dump(files: dict[str, bytes], node: str | None = None) -> Any:
+    """From memory: reading a disk itself, TensorStore reports a device that has gone as a missing file."""
+    import tensorstore
+
+    with tensorstores.os_errors():
+        return tensorstore.ocdbt.dump(tensorstores.in_memory(files), node).result()
 
 
 def _span(reference: str) -> Span:

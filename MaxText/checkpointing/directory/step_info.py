@@ -1,0 +1,57 @@
+"""When a step was saved, and its metrics: those that were saved with it, and those that came later."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ...runtime.errors import DamageError
+from ...runtime.storage import Location
+from ..format import manifest
+from ..format.native import read_manifest
+from ..format.orbax_metadata import STEP_METADATA
+from ..format.range_reader import read_small_file
+from . import finding
+
+LATER_METRICS = "_LATER_METRICS.json"
+"""In the step, so that it goes wherever the step does. The manifest does not cover it."""
+_ORBAX_METRICS = "metrics/metrics"
+
+
+@dataclasses.dataclass(frozen=True)
+class StepInfo:
+    time: float | None = None
+    metrics: Any = None
+    """A dict, unless an Orbax program saved something else. None if there are none."""
+
+    def with_metrics(self, later: Mapping[str, Any]) -> "StepInfo":
+        return StepInfo(self.time, {**(self.metrics or {}), **later}) if later else self
+
+
+def read_info(step: Location) -> StepInfo:
+    """Raises `DamageError` for a step of ours whose manifest is not sound."""
+    names = step.children()
+    if manifest.FILE in names:
+        found = read_manifest(step)
+        info = StepInfo(found.time, found.metrics)
+    elif finding.was_ours(step, names):
+        raise DamageError(f"{manifest.FILE} is missing")
+    else:
+        metadata = _json(step, STEP_METADATA) if STEP_METADATA in names else {}
+        metrics = _json(step, _ORBAX_METRICS) if "metrics" in names else metadata.get("metrics")
+        nanoseconds = metadata.get("init_timestamp_nsecs")
+        info = StepInfo(nanoseconds / 1e9 if isinstance(nanoseconds, int) else None, metrics or None)
+    return info.with_metrics(_json(step, LATER_METRICS)) if LATER_METRICS in names else info
+
+
+def add_metrics(step: Location, metrics: Mapping[str, Any]) -> None:
+    (step / LATER_METRICS).write_bytes(json.dumps({**_json(step, LATER_METRICS), **metrics}).encode())
+
+
+def _json(step: Location, path: str) -> Any:
+    """These files have no checksums, and no restore needs them. One that makes no sense counts as empty."""
+    with contextlib.suppress(DamageError, ValueError, RecursionError):
+        content = read_small_file(step, path, json.loads)
+        return content if isinstance(content, dict) or path == _ORBAX_METRICS else {}
+    return {}

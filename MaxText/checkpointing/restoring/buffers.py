@@ -1,0 +1,112 @@
+"""Memory to read into: on the host, and for CPU devices their own.
+
+A CPU device can adopt NumPy's memory, but then cannot reuse it when it is donated, so the first step after a
+restore would hold the state twice. To copy it would take longer than to read it. So large arrays are read
+into buffers that XLA has allocated, before anything else has seen them.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import Mesh, PartitionSpec
+
+from ..arrays.tree import Shape
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 * 2**20
+_LEAST_SHARD_BYTES = 2**16
+_WORTH_COMPILING_BYTES = 32 * 2**20
+
+
+class Blank(NamedTuple):
+    """A shard on a CPU device, and its memory."""
+
+    shard: jax.Array
+    memory: np.ndarray
+
+
+class Wish(NamedTuple):
+    devices: tuple[Any, ...]
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def aligned_empty(nbytes: int) -> np.ndarray:
+    """Uninitialised bytes that a CPU device adopts without a copy. Never reuse them."""
+    spare: np.ndarray
+    if nbytes and nbytes % _HUGE_PAGE == 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Whole huge pages save the 512 faults of two ragged ends. malloc's header would make the slack real.
+        alignment, pages = _HUGE_PAGE, mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel may have none
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        spare = np.frombuffer(pages, np.uint8)
+    else:
+        alignment, spare = ALIGNMENT, np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -spare.__array_interface__["data"][0] % alignment
+    return spare[start : start + nbytes]
+
+
+def host_cells(count: int, shape: Shape, dtype: np.dtype[Any]) -> list[np.ndarray]:
+    """In one block: the kernel backs that with huge pages, which halves the time to fill it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    stride = -(-nbytes // ALIGNMENT) * ALIGNMENT
+    block = aligned_empty(count * stride).reshape(count, stride)[:, :nbytes].view(dtype)
+    return [row.reshape(shape) for row in block]
+
+
+def device_blanks(wishes: Sequence[Wish | None]) -> list[dict[Any, Blank] | None]:
+    """For each wish, a blank on each of its devices; or None where a copy costs less."""
+    by_devices: dict[tuple[Any, ...], dict[int, Wish]] = collections.defaultdict(dict)
+    for number, wish in enumerate(wishes):
+        if wish and wish.nbytes >= _LEAST_SHARD_BYTES and jax.dtypes.itemsize_bits(wish.dtype) >= 8:
+            by_devices[wish.devices][number] = wish
+    found: dict[int, dict[Any, Blank]] = {}
+    for devices, some in by_devices.items():
+        if len(devices) * sum(wish.nbytes for wish in some.values()) >= _WORTH_COMPILING_BYTES:
+            with jax.set_mesh(None):
+                arrays = jax.block_until_ready(_allocator(tuple(some.values()))())
+            for (number, wish), array in zip(some.items(), arrays, strict=True):
+                found[number] = {x: _blank(array.addressable_data(at), wish) for at, x in enumerate(devices)}
+    return [found.get(number) for number in range(len(wishes))]
+
+
+@functools.lru_cache(maxsize=16)
+def _allocator(wishes: tuple[Wish, ...]) -> Any:
+    """A program that writes nothing into its results, so that none of their pages is touched."""
+    shapes = [jax.ShapeDtypeStruct(wish.shape, wish.dtype) for wish in wishes]
+    mesh = Mesh(np.array(wishes[0].devices), ("device",))
+    untouched = buffer_callback(lambda context, results: None, shapes)
+    return jax.jit(
+        jax.shard_map(untouched, mesh=mesh, in_specs=(), out_specs=PartitionSpec("device"), check_vma=False),
+        compiler_options={"xla_backend_optimization_level": 0},
+    )
+
+
+def _blank(shard: jax.Array, wish: Wish) -> Blank:
+    address = shard.unsafe_buffer_pointer()
+    memory: Any = (ctypes.c_uint8 * wish.nbytes).from_address(address)
+    memory.owner = shard  # which must live as long as any view of it
+    if wish.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = address - address % mmap.PAGESIZE
+        _libc().madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(address + wish.nbytes - start), mmap.MADV_HUGEPAGE
+        )
+    return Blank(shard, np.frombuffer(memory, np.uint8).view(wish.dtype).reshape(wish.shape))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -1,0 +1,110 @@
+"""Which stored leaf each leaf of a template gets: strictly, or with the surgery that was asked for."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from ..arrays.tree import FlatTrees, Kind, Leaf, is_python_scalar
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Surgery:
+    """Ways in which a template may differ from what is stored. A restore logs what it did.
+
+        load(path, state, partial=True, surgery=Surgery(keep_missing=True, rename={"params/old":
+        "params/new"}))
+
+    Attributes:
+        keep_missing: a leaf that is not stored keeps the template's value.
+        cast: a leaf of another type is converted to the template's, as NumPy's `astype` does.
+        rename: the template's path for each stored path. A path stands for all below it too.
+    """
+
+    keep_missing: bool = False
+    cast: bool = False
+    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Match:
+    stored: list[Leaf | None] = dataclasses.field(default_factory=list)
+    """For each leaf of the template. None if it takes the template's own value."""
+    problems: list[str] = dataclasses.field(default_factory=list)
+    """One aligned line for each leaf that is missing, extra, reshaped or retyped."""
+    done: list[str] = dataclasses.field(default_factory=list)
+    """One line for each leaf that surgery has touched."""
+
+
+def match(
+    trees: Mapping[str, Mapping[str, Leaf]],
+    wanted: FlatTrees,
+    surgery: Surgery,
+    may_skip: Callable[[Leaf], bool],
+) -> Match:
+    result, rows = Match(), []
+    stored = [leaf for leaves in trees.values() for leaf in leaves.values() if leaf.kind is not Kind.EMPTY]
+    have = _by_new_name(stored, surgery.rename, result.problems)
+    for leaf, value in zip(wanted.leaves, wanted.values, strict=True):
+        found = None if leaf.kind is Kind.EMPTY else have.pop((leaf.item, leaf.name), None)
+        result.stored.append(found)
+        if leaf.kind is Kind.EMPTY:
+            continue
+        if found is None:
+            if surgery.keep_missing and not isinstance(value, jax.ShapeDtypeStruct):
+                result.done.append(f"{leaf.label} is not stored, and keeps the template's value")
+            else:
+                rows.append(
+                    (leaf.label, "not stored" + ", no value to keep" * surgery.keep_missing, leaf.type_name)
+                )
+            continue
+        if found.name != leaf.name:
+            result.done.append(f"{leaf.label} is read from {found.path}")
+        if _fits(found, leaf, value):
+            continue
+        if surgery.cast and _can_cast(found, leaf):
+            result.done.append(f"{leaf.label} is cast from {found.dtype} to {leaf.dtype}")
+        else:
+            rows.append((leaf.label, f"stored {found.type_name}", leaf.type_name))
+    rows += [(leaf.label, f"stored {leaf.type_name}", "") for leaf in have.values() if not may_skip(leaf)]
+    widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
+    result.problems += [
+        f"{path:<{widths[0]}}   {was:<{widths[1]}}   {f'wanted {want}' if want else 'not wanted'}"
+        for path, was, want in rows
+    ]
+    return result
+
+
+def _by_new_name(
+    leaves: list[Leaf], rename: Mapping[str, str], problems: list[str]
+) -> dict[tuple[str, str], Leaf]:
+    named: dict[tuple[str, str], Leaf] = {}
+    unused = set(rename)
+    for leaf in leaves:
+        name = leaf.name
+        if olds := [old for old in rename if f"{leaf.path}/".startswith(f"{old}/")]:
+            unused -= set(olds)
+            old = max(olds, key=len)
+            name = (rename[old] + leaf.path.removeprefix(old)).strip("/").replace("/", ".")
+        if (other := named.setdefault((leaf.item, name), leaf)) is not leaf:
+            problems.append(f"{other.label} and {leaf.label} would get the same name")
+    problems += [f"{old} cannot be renamed: nothing is stored there" for old in sorted(unused)]
+    return named
+
+
+def _fits(stored: Leaf, wanted: Leaf, value: Any) -> bool:
+    if (stored.shape, stored.dtype, stored.key_impl) == (wanted.shape, wanted.dtype, wanted.key_impl):
+        return stored.has_chunks == wanted.has_chunks or is_python_scalar(value)
+    # A Python number has no width. Flax starts `step` as one, and jit turns it into an int32.
+    widthless = is_python_scalar(value) or (stored.kind is Kind.SCALAR and getattr(value, "weak_type", False))
+    return widthless and stored.shape == wanted.shape == () and _family(stored) == _family(wanted)
+
+
+def _family(leaf: Leaf) -> str | None:
+    return next((family for family in ("int", "float", "complex", "bool") if family in leaf.dtype), None)
+
+
+def _can_cast(stored: Leaf, wanted: Leaf) -> bool:
+    plain = stored.has_chunks and wanted.has_chunks and not (stored.key_impl or wanted.key_impl)
+    return plain and stored.shape == wanted.shape

@@ -1,0 +1,84 @@
+"""Saving one checkpoint at a path, with no run around it."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from ...runtime.agreement import Channel
+from ...runtime.errors import UsageError
+from ...runtime.log import format_bytes, logger
+from ...runtime.progress import Progress
+from ...runtime.storage import Location, PathLike, locate
+from ..directory import commit, lease, listing
+from ..directory.listing import OUR_TEMPORARY, State, StepNames
+from ..options import Options
+from .draft import Contents, take_draft
+from .items import as_json, named
+from .step_writer import write_step
+
+_one_save_at_a_time = threading.Lock()
+
+
+def save(
+    path: PathLike,
+    state: Any,
+    options: Options | None = None,
+    *,
+    items: Mapping[str, Any] | None = None,
+    metadata: Any = None,
+    config: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes one checkpoint, whole or not at all, and returns when it is durable.
+
+    All processes must call this.
+
+        save("exports/tuned", {"params": params})
+        params = load("exports/tuned")["params"]
+
+    Args:
+        path: a folder that does not exist yet, or is empty.
+        state: a tree of arrays, numbers and strings.
+        options: those about storage and validation count.
+        items: more to save beside it, by name, as for `CheckpointManager.save`.
+        metadata: process 0's JSON, for the manifest.
+        config: JSON that describes the model, for the manifest.
+
+    Raises:
+        UsageError: something cannot be stored, or `path` is taken. Nothing is ever overwritten.
+        StorageError: it could not be written.
+    """
+    options, target = options or Options(), locate(path)
+    with _one_save_at_a_time:
+        channel = _shared_channel()
+        channel.timeout = options.checkpoint_timeout_seconds
+        launch_id, renames_folders = channel.lead(f"looking at {target}", functools.partial(_prepare, target))
+        contents = Contents(listing.number_in(target.name) or 0, named(state, None, items), metadata=metadata)
+        origin = {"run_id": launch_id, "launch_id": launch_id, "config": as_json("config", config)}
+        draft = take_draft(
+            channel, f"saving {target}", contents, options, target.capabilities.chunk_bytes, **origin
+        )
+        strategy = commit.strategy(renames_folders)(target.parent, launch_id, _OneName(target.name))
+        write_step(channel, strategy, draft, options, guard=lambda: None)
+    logger.info("Saved %s (%s).", target, format_bytes(sum(leaf.nbytes for leaf in draft.manifest.leaves)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneName(StepNames):
+    def of(self, step: int) -> str:
+        return self.prefix
+
+
+def _prepare(target: Location, progress: Progress) -> tuple[str, bool]:
+    found, launch_id = listing.examine(target, 0), lease.new_id()
+    if found.state is not State.EMPTY and not (found.ours and found.state is State.UNFINISHED):
+        raise UsageError(f"{target} exists, and nothing is overwritten. Choose another path, or remove it.")
+    target.parent.make_folder()
+    return launch_id, (target.parent / f"{target.name}{OUR_TEMPORARY}{launch_id}").renames_folders()
+
+
+@functools.cache
+def _shared_channel() -> Channel:
+    """One for all such saves, since a channel's last keys stay in the coordination service."""
+    return Channel(timeout=0)

@@ -1,0 +1,20 @@
+"""What a front end decides about a run's folder, beyond the flags."""
+
+import dataclasses
+from typing import Literal
+
+from ..directory.listing import StepNames
+from .retention import Keep
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """The defaults are ours. The stand-ins for Orbax's classes choose Orbax's."""
+
+    names: StepNames = dataclasses.field(default_factory=StepNames)
+    keep: Keep | None = None
+    """Replaces the flags that say what to keep."""
+    layout: Literal["native", "orbax"] = "native"
+    """With "orbax", `metadata` is Orbax's `custom_metadata` too."""
+    any_order: bool = False
+    """Whether a step may be saved below the newest."""

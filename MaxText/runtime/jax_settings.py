@@ -1,0 +1,22 @@
+"""JAX's settings that hold for one thread only, carried to the threads that work on that one's behalf."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def carrying_settings(function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, to be run on any thread under this one's `enable_x64`, `default_device` and `set_mesh`."""
+    x64, device, mesh = jax.enable_x64.value, jax.default_device.value, jax.sharding.get_mesh()
+
+    @functools.wraps(function)
+    def under_settings(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.enable_x64(x64), jax.default_device(device), jax.set_mesh(None if mesh.empty else mesh):
+            return function(*args, **kwargs)
+
+    return under_settings

@@ -1,0 +1,127 @@
+"""The backend for Google Cloud Storage. gcsfs lists and handles small files, and TensorStore moves arrays.
+
+Both retry what is transient.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, Self
+
+from .. import tensorstores
+from ..errors import UsageError
+from .bucket import BucketLocation
+from .location import Buffer
+
+
+class GcsLocation(BucketLocation):
+    scheme = "gs"
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
+        client = _gcsfs()
+        try:
+            yield client
+        except Exception as error:
+            # gcsfs reports 403 as a plain OSError, and 401 as an error of its own.
+            if str(error).startswith("Forbidden") or getattr(error, "code", None) == 401:
+                raise PermissionError(errno.EACCES, str(error)) from error
+            if isinstance(error, OSError):
+                raise
+            raise OSError(f"{self}: {error}") from error
+
+    def open(self) -> BinaryIO:
+        with self._client() as client:
+            return client.open(self.path, "rb")
+
+    def read_bytes(self, most: int | None = None) -> bytes:
+        with self._client() as client:
+            return client.cat_file(self.path)
+
+    def read_range(self, offset: int, length: int) -> memoryview:
+        with tensorstores.os_errors():
+            found = _store(self.bucket).read(self.key, byte_range=slice(offset, offset + length)).result()
+        if found.state != "value":
+            raise FileNotFoundError(errno.ENOENT, "No such object", str(self))
+        return memoryview(found.value)
+
+    def kvstore_spec(self) -> dict[str, Any]:
+        return {"driver": "gcs", "bucket": self.bucket, "path": f"{self.key}/" if self.key else ""}
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def _kind(self) -> str | None:
+        with contextlib.suppress(FileNotFoundError), self._client() as client:
+            return client.info(self.path)["type"]
+        return None
+
+    def size(self) -> int:
+        with self._client() as client:
+            return int(client.info(self.path)["size"])
+
+    def children(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError), self._client() as client:
+            paths = {path.rstrip("/") for path in client.ls(self.path, detail=False)}
+            return sorted(path.rpartition("/")[2] for path in paths - {self.path})
+        return []
+
+    def files(self) -> dict[str, int]:
+        prefix = f"{self.path}/"
+        with contextlib.suppress(FileNotFoundError), self._client() as client:
+            return {
+                path.removeprefix(prefix): int(info["size"])
+                for path, info in client.find(self.path, detail=True).items()
+                if path.startswith(prefix) and not path.endswith("/")
+            }
+        return {}
+
+    def glob(self) -> list[Self]:
+        with self._client() as client:
+            found = client.glob(self.path, detail=True)
+        return sorted(type(self)(path) for path, info in found.items() if info["type"] == "file")
+
+    def write_bytes(self, data: bytes) -> None:
+        with self._client() as client:
+            client.pipe_file(self.path, data)
+
+    def create(self, parts: Iterable[Buffer]) -> None:
+        data, store = b"".join(parts), _store(self.bucket)
+        with tensorstores.os_errors():
+            written = store.write(self.key, data, if_equal=tensorstores.absent()).result().generation
+            # A request that succeeded may have been retried, and then finds its own bytes.
+            if not written and store.read(self.key).result().value != data:
+                raise FileExistsError(errno.EEXIST, "The object exists", str(self))
+
+    def copy_to(self, target: Self) -> None:
+        with self._client() as client:
+            client.cp_file(self.path, target.path)
+
+    def remove_file(self) -> None:
+        # By exact name: gcsfs's other ways to remove read brackets as a pattern.
+        with contextlib.suppress(FileNotFoundError), self._client() as client:
+            client.rm_file(self.path)
+
+
+parse = GcsLocation.parse
+
+
+@functools.cache
+def _gcsfs() -> Any:
+    try:
+        import gcsfs
+    except ImportError:
+        raise UsageError("gs:// paths need gcsfs: install this package with its [gcs] extra.") from None
+    anonymous = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST") else {}
+    # Other processes write here too, so no listing may be remembered.
+    return gcsfs.GCSFileSystem(use_listings_cache=False, cache_timeout=0, **anonymous)
+
+
+@functools.cache
+def _store(bucket: str) -> Any:
+    return tensorstores.open_store({"driver": "gcs", "bucket": bucket})
