@@ -1,4 +1,5 @@
 # make train [ARGS="steps=800"]   train a tiny model; run it again and it resumes
+# make test-quick                 lint, and run the tests that start no job or server
 # make test                       lint, and run all the tests
 # make soak [ARGS=...]            kill and resume a job over and over
 # make lock                       move requirements.lock to the newest releases; then run make test
@@ -14,17 +15,23 @@ BIN := $(VENV)/bin
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # The lock holds setuptools too, and a separate build environment would take the newest.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --constraint requirements.lock
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
-.PHONY: train test lint soak lock setup
+.PHONY: train test-quick test bytecode lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
 unexport ARGS
 train: $(VENV)/.core
 	$(BIN)/python -m MaxText.train configs/quickstart.yml $(value ARGS)
 
-test: lint
+test-quick: lint bytecode
+	$(PYTEST) -m 'not slow and not optional'
+
+test: lint bytecode
+	$(PYTEST)
+
+bytecode: | $(BIN)/pip
 	$(BIN)/python -m compileall -q MaxText tests
-	$(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
