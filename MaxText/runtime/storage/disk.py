@@ -143,6 +143,10 @@ class DiskLocation(Location):
         shutil.copyfile(self.path, target.path, follow_symlinks=False)
         target.sync()
 
+    def share_to(self, target: Self) -> None:
+        os.makedirs(target.parent.path, exist_ok=True)
+        os.link(os.path.realpath(self.path), target.path)  # Linux would link a symbolic link itself
+
     def remove(self) -> None:
         if os.path.isdir(self.path) and not self.is_link:
             with contextlib.suppress(FileNotFoundError):

@@ -99,8 +99,25 @@ class GcsLocation(BucketLocation):
                 raise FileExistsError(errno.EEXIST, "The object exists", str(self))
 
     def copy_to(self, target: Self) -> None:
+        self._rewrite(target)
+
+    def share_to(self, target: Self) -> None:
+        try:
+            self._rewrite(target, ifGenerationMatch=0)
+        except FileExistsError:
+            with self._client() as client:  # a request that succeeded may have been retried
+                ours, found = (client.info(each.path) for each in (self, target))
+            if any(ours.get(key) != found.get(key) for key in ("size", "crc32c", "md5Hash")):
+                raise FileExistsError(errno.EEXIST, "The object exists", str(target)) from None
+
+    def _rewrite(self, target: Self, **conditions: int) -> None:
+        """gcsfs's own copy takes no condition. A large object may need several calls."""
+        request = ("POST", "b/{}/o/{}/rewriteTo/b/{}/o/{}", self.bucket, self.key, target.bucket, target.key)
+        reply: dict[str, Any] = {"done": False}
         with self._client() as client:
-            client.cp_file(self.path, target.path)
+            while not reply["done"]:
+                token = reply.get("rewriteToken")
+                reply = client.call(*request, json={}, json_out=True, rewriteToken=token, **conditions)
 
     def remove_file(self) -> None:
         # By exact name: gcsfs's other ways to remove read brackets as a pattern.

@@ -112,6 +112,17 @@ class Location(abc.ABC):
         """Copies a file within the same storage, on the server if it can. `sync_folders` completes it."""
 
     @abc.abstractmethod
+    def share_to(self, target: Self) -> None:
+        """Gives the new file `target` this file's bytes at the least cost: by a hard link on a disk, and by
+        a copy on the server in a bucket. Either can then be deleted alone. `sync_folders` completes it.
+
+        Raises:
+            FileNotFoundError: this file is missing.
+            FileExistsError: `target` exists. (A bucket may let it pass if it holds the same bytes.)
+            OSError: the storage cannot do it, as across two disks or on a mount without links.
+        """
+
+    @abc.abstractmethod
     def remove(self) -> None:
         """Deletes the file, or the folder with all in it. It is no error if there is none."""
 
