@@ -20,9 +20,11 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
 .PHONY: train test-quick test bytecode lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
+# After Ctrl-C the trainer saves and leaves with status 75, which is no error.
 unexport ARGS
 train: $(VENV)/.core
-	$(BIN)/python -m MaxText.train configs/quickstart.yml $(value ARGS)
+	@stopped() { [ $$? != 75 ] || exit 0; }; trap : INT; trap stopped EXIT; \
+	  $(BIN)/python -m MaxText.train configs/quickstart.yml $(value ARGS)
 
 test-quick: lint bytecode
 	$(PYTEST) -m 'not slow and not optional'

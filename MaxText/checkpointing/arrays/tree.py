@@ -153,17 +153,14 @@ def flatten(trees: Mapping[str, Any]) -> FlatTrees:
     """Describes every leaf of states or templates, and refuses by path what could not be stored."""
     flat, problems = FlatTrees([], [], {}), []
     for item, tree in trees.items():
-        entries, flat.structures[item] = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_empty)
+        entries, flat.structures[item] = jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_empty)
         if len(entries) == 1 and not entries[0][0]:
             raise UsageError('The state must be a container with something in it, such as {"value": value}.')
         leaves = []
         for path, value in entries:
-            keys = tuple(map(_key, path))
+            keys = keys_of(path)
             try:
-                # Equinox keeps activation functions among its leaves. They are code, and come from the
-                # template.
-                is_code = isinstance(path[-1], jax.tree_util.GetAttrKey) and _is_function(value)
-                leaves.append(_describe(item, keys, None if is_code else value))
+                leaves.append(_describe(item, keys, None if is_code(path, value) else value))
             except ValueError as problem:
                 problems.append(f"{Leaf(keys, Kind.EMPTY, item=item).label}: {problem}")
         problems += name_problems(leaves)
@@ -194,8 +191,13 @@ def is_unreduced(sharding: Any) -> bool:
     return isinstance(sharding, jax.sharding.NamedSharding) and bool(sharding.spec.unreduced)
 
 
-def _is_empty(node: Any) -> bool:
+def is_empty(node: Any) -> bool:
     return node is None or (isinstance(node, dict | list | tuple) and not node)
+
+
+def is_code(path: Sequence[Any], value: Any) -> bool:
+    """Equinox keeps activation functions among its leaves. They are not stored, and come from the template."""
+    return isinstance(path[-1], jax.tree_util.GetAttrKey) and _is_function(value)
 
 
 def _is_function(value: Any) -> bool:
@@ -206,6 +208,11 @@ def _is_function(value: Any) -> bool:
     return callable(value) and (
         isinstance(value, jax.numpy.ufunc) or inspect.isroutine(inspect.unwrap(value))
     )
+
+
+def keys_of(path: Sequence[Any]) -> Keys:
+    """Takes one of JAX's key paths."""
+    return tuple(map(_key, path))
 
 
 def _key(entry: Any) -> str | int:
@@ -219,7 +226,7 @@ def _describe(item: str, keys: Keys, value: Any) -> Leaf:
         dtype, key_impl, key_shape = _element(value.dtype)
         weak = not key_impl and value.weak_type
         return Leaf(keys, Kind.ARRAY, (*value.shape, *key_shape), dtype, key_impl, weak_type=weak, item=item)
-    if _is_empty(value):
+    if is_empty(value):
         return Leaf(keys, Kind.EMPTY, text=_EMPTY_NAMES.get(type(value), "None"), item=item)
     if isinstance(value, str):
         return Leaf(keys, Kind.STRING, text=str.__str__(value), item=item)

@@ -21,12 +21,20 @@ _ORBAX_METRICS = "metrics/metrics"
 
 @dataclasses.dataclass(frozen=True)
 class StepInfo:
+    """What is known of a step without opening its trees.
+
+    Attributes:
+        time: when it was saved, in seconds since the epoch.
+        metrics: a dict, unless an Orbax program saved something else. None if there are none.
+        ours: whether this package wrote it.
+    """
+
     time: float | None = None
     metrics: Any = None
-    """A dict, unless an Orbax program saved something else. None if there are none."""
+    ours: bool = False
 
     def with_metrics(self, later: Mapping[str, Any]) -> "StepInfo":
-        return StepInfo(self.time, {**(self.metrics or {}), **later}) if later else self
+        return dataclasses.replace(self, metrics={**(self.metrics or {}), **later}) if later else self
 
 
 def read_info(step: Location) -> StepInfo:
@@ -34,7 +42,7 @@ def read_info(step: Location) -> StepInfo:
     names = step.children()
     if manifest.FILE in names:
         found = read_manifest(step)
-        info = StepInfo(found.time, found.metrics)
+        info = StepInfo(found.time, found.metrics, ours=not step.is_link)
     elif finding.was_ours(step, names):
         raise DamageError(f"{manifest.FILE} is missing")
     else:

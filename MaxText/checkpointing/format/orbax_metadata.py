@@ -43,15 +43,14 @@ _MOST_LISTED_DEVICES = 64
 def step_files(manifest: Manifest) -> dict[str, bytes]:
     """The step's own metadata, and a marker for each item, by their paths in the step."""
     handlers = {name: item.handler or _USUAL_HANDLERS.get(item.kind) for name, item in manifest.items.items()}
+    as_orbax = manifest.layout == "orbax"
     content = {
         "item_handlers": {name: handler for name, handler in handlers.items() if handler},
-        "metrics": manifest.metrics or {},
+        "metrics": {} if as_orbax else manifest.metrics or {},  # which has an item for them
         "performance_metrics": {},
         "init_timestamp_nsecs": int(manifest.time * 1e9),
         "commit_timestamp_nsecs": int(manifest.time * 1e9),
-        "custom_metadata": (
-            manifest.metadata or {} if manifest.layout == "orbax" else {OUR_TAG: manifest.format_version}
-        ),
+        "custom_metadata": manifest.metadata or {} if as_orbax else {OUR_TAG: manifest.format_version},
     }
     return {STEP_METADATA: json.dumps(content).encode()} | {
         f"{item}/{MARKER}": MARKER_TEXT for item in handlers
@@ -59,7 +58,9 @@ def step_files(manifest: Manifest) -> dict[str, bytes]:
 
 
 @gc_paused()
-def tree_files(leaves: Sequence[Leaf], shardings: Sequence[Any], use_ocdbt: bool) -> dict[str, bytes]:
+def tree_files(
+    leaves: Sequence[Leaf], shardings: Sequence[Any], use_ocdbt: bool, custom_metadata: Any
+) -> dict[str, bytes]:
     """A tree's metadata by path in its folder, given the sharding of each leaf that has one."""
     content = {
         TREE_METADATA: {
@@ -67,7 +68,7 @@ def tree_files(leaves: Sequence[Leaf], shardings: Sequence[Any], use_ocdbt: bool
             "use_ocdbt": use_ocdbt,
             "use_zarr3": True,
             "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": None,
+            "custom_metadata": custom_metadata,
         },
         SHARDINGS: {
             encode_name(leaf.name): text

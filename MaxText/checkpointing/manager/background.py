@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from ...runtime import threads
@@ -45,8 +46,8 @@ class Saver:
         threads.keep_spare(16)
 
     @property
-    def is_busy(self) -> bool:
-        return self._durable_lane.is_busy
+    def running(self) -> Future[None] | None:
+        return self._durable_lane.running
 
     def resumed(self, restored: Restored | None, local_step: Offer | None) -> None:
         self._has_looked = True
@@ -74,6 +75,8 @@ class Saver:
         if not (durably or self.is_due_locally(step)):
             self.poll()
             return False
+        if self._conventions.any_order and step in self._durable.steps:  # unless someone has removed it since
+            self.relist()
         self._admit(step)
         if self.is_due_locally(step):
             self._save_locally(contents, called)
@@ -94,9 +97,13 @@ class Saver:
             self._durable_lane.finish()
         return True
 
+    def relist(self) -> None:
+        with self._channel.preparing(f"listing {self._durable.location}"):
+            self.wait()
+        self._durable.offers(self._channel)
+
     def _admit(self, step: int) -> None:
-        """Before a launch's first change: one that would be refused must not stop another job, or void its
-        steps."""
+        """Before a launch's first change: a save that is refused must not stop another job or void its steps."""
         if not self._durable.is_claimed:
             self._require_newest(step)
         if not self._has_looked and self.local:

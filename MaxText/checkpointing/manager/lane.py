@@ -53,8 +53,9 @@ class Lane:
         self._is_awaited = False
 
     @property
-    def is_busy(self) -> bool:
-        return self._saved is not None and not self._saved.done()
+    def running(self) -> Future[None] | None:
+        """The save, until someone has waited for it."""
+        return self._saved
 
     def start(self, draft: Draft, called: float) -> None:
         """Ends the pause of a save that was called for at that `time.perf_counter()`."""
@@ -119,9 +120,8 @@ class Lane:
 
     def finish(self) -> None:
         """Waits for the save and its event, and raises its error, once."""
-        if getattr(
-            _this_thread, "reports", False
-        ):  # on_event cannot wait for itself, nor take the loop's error
+        # on_event cannot wait for itself, nor take the loop's error.
+        if getattr(_this_thread, "reports", False):
             self.settle()
             return
         if not (saved := self._saved):

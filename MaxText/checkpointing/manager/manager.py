@@ -4,6 +4,7 @@ import contextlib
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self
 
@@ -77,11 +78,8 @@ class CheckpointManager:
     ) -> None:
         self.directory = locate(directory)
         self.options = options = options or Options()
-        self._config, self._on_event, conventions = (
-            as_json("config", config),
-            on_event,
-            conventions or Conventions(),
-        )
+        self._config, self._on_event = as_json("config", config), on_event
+        conventions = conventions or Conventions()
         self._channel = Channel(options.checkpoint_timeout_seconds)
         check_mode(options, self._channel)
         failure.watch_by_default()
@@ -132,8 +130,7 @@ class CheckpointManager:
     ) -> bool:
         """Saves the values as they are at this moment, if a save is due or forced.
 
-            manager.save(step, state, batches, metrics={"loss": loss}, items={"ema": ema, "notes": {"phase":
-            2}})
+            manager.save(step, state, batches, metrics={"loss": loss}, items={"ema": ema, "notes": notes})
 
         Args:
             step: above all steps that are saved. The one that was just saved or restored is skipped.
@@ -195,7 +192,16 @@ class CheckpointManager:
     @property
     def is_saving(self) -> bool:
         """Whether this process is still at work on a save to `directory`."""
-        return self._saver is not None and self._saver.is_busy
+        return not self.current_save.done()
+
+    @property
+    def current_save(self) -> Future[None]:
+        """Ends when the running save to `directory` has, with its error. Any thread may wait for it."""
+        if self._saver and (running := self._saver.running):
+            return running
+        none = Future[None]()
+        none.set_result(None)
+        return none
 
     def wait_until_finished(self) -> None:
         """Waits for running saves, and for the deletions that they have caused.
@@ -340,12 +346,22 @@ class CheckpointManager:
         """
         self._changing(step).delete(self._channel, step)
 
+    def set_aside(self, step: int) -> str:
+        """Moves a damaged step out of the run's sight, as a restore of the newest step does by itself.
+
+        Returns:
+            Where it is now.
+
+        Raises:
+            UsageError: there is no such step.
+        """
+        return self._changing(step).set_aside(self._channel, step, "damaged")
+
     def _changing(self, step: int) -> DurableTier:
         self._require_open()
         if not (self._writer and self._saver):
             raise UsageError("This manager is read-only, or its checkpointing is off.")
-        with self._channel.preparing(f"looking for step {step}"):
-            self._saver.wait()
+        self._saver.relist()
         if step not in self._writer.steps:
             raise UsageError(
                 f"There is no step {step} in {self.directory}; it has {name_steps(self._writer.steps)}."

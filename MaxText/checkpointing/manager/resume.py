@@ -3,7 +3,7 @@
 from ...runtime.agreement import Channel
 from ...runtime.errors import DamageError, StorageError, UsageError, listing
 from ...runtime.log import logger
-from ..directory.listing import State, name_steps
+from ..directory.listing import name_steps
 from ..options import Options
 from ..restoring.step_reader import Request, Restored, restore
 from ..tiers.durable import DurableSteps, DurableTier
@@ -66,7 +66,8 @@ class Resume:
         # Listed anew after each failure: another job's retention may have moved on.
         while best := self._best_offer():
             offer, is_local = best
-            self._check_doubtful(offer.step)
+            for purged in set(self._durable.purged_above(offer.step)) - self._damaged.keys():
+                self._note_damage(purged, "it holds no files; a cleaner may have purged them")
             if restored := self._try_local(offer) if is_local else self._try_durable(offer):
                 return restored, best
             self._channel.settle(_SETTLE_SECONDS)  # or its readers' memory would add to the next attempt's
@@ -91,18 +92,6 @@ class Resume:
                     (x, True) for x in self._saver.local.offers(self._channel) if x not in self._useless
                 ]
         return max(offers, key=lambda found: (found[0].step, found[1]), default=None)
-
-    def _check_doubtful(self, step: int) -> None:
-        """Above the step that is about to be tried, there may be what is left of a newer one."""
-        for number, name, state in self._durable.doubtful:
-            where = self._durable.location / name
-            if number > step and state == State.DANGLING:  # perhaps to a disk that is not mounted yet
-                raise UsageError(
-                    f"{where} is {state}, and would be the newest step. Bring back what it led to, or remove "
-                    f"it to continue from step {step}."
-                )
-            if number > step and number not in self._damaged:
-                self._note_damage(number, "it holds no files; a cleaner may have purged them")
 
     def _restore(self, tier: Source, offer: Offer, name: str) -> Restored:
         return restore(

@@ -13,8 +13,7 @@ from ..arrays.tree import FlatTrees, Kind, Leaf, is_python_scalar
 class Surgery:
     """Ways in which a template may differ from what is stored. A restore logs what it did.
 
-        load(path, state, partial=True, surgery=Surgery(keep_missing=True, rename={"params/old":
-        "params/new"}))
+        load(path, state, surgery=Surgery(keep_missing=True, rename={"params/old": "params/new"}))
 
     Attributes:
         keep_missing: a leaf that is not stored keeps the template's value.

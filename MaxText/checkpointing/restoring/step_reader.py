@@ -42,12 +42,14 @@ class Adaptation:
         finish: turns what was read into what was asked for.
         ignore: top-level keys that may be stored without being wanted.
         needs_data_position: whether a step without one is an error, if an iterator is given.
+        partial: whether any stored leaf may be left unread.
     """
 
     template: Any
     finish: Callable[[Any], Any] = lambda state: state
     ignore: tuple[str, ...] = ()
     needs_data_position: bool = True
+    partial: bool = False
 
 
 Adapter = Callable[[Checkpoint, Any], Adaptation]
@@ -69,7 +71,8 @@ class Request:
     """The state's. With None, it is read as it was saved."""
     iterators: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     items: Mapping[str, Any] | Callable[[Checkpoint], Mapping[str, Any]] | None = None
-    """A template or None for each, or what finds them in a checkpoint. None: all that need no receiver."""
+    """For each, a template, an `Adaptation`, an iterator or None; or what finds those in a checkpoint.
+    None means all items but the iterators."""
     partial: bool = False
     surgery: Surgery = dataclasses.field(default_factory=Surgery)
     adapt: Adapter | None = None
@@ -159,17 +162,20 @@ class _Opened:
         self._state_item = source.state_item if request.wants_state else None
         if request.template is not None and self._state_item is None:
             raise MismatchError(f"{self._where} holds no tree; it has {', '.join(source.items)}.")
-        self._how = Adaptation(None)
-        self._templates: dict[str, Any] = {}
+        self._trees: dict[str, Adaptation] = {}
         self._values: dict[str, Any] = {}
         self._iterators, self._self_loading = dict(request.iterators), dict[str, SelfLoading]()
         if self._state_item:
             given = self._template_of(self._state_item, request.template)
-            self._how = request.adapt(source, given) if request.adapt else Adaptation(given)
-            self._templates[self._state_item] = self._how.template
+            self._trees[self._state_item] = (
+                request.adapt(source, given) if request.adapt else Adaptation(given)
+            )
+        self._needs_position = all(how.needs_data_position for how in self._trees.values())
         for item, receiver in self._other_items().items():
             self._sort(item, receiver)
-        self.flat = template.with_devices(tree.flatten(self._templates))
+        self.flat = template.with_devices(
+            tree.flatten({item: how.template for item, how in self._trees.items()})
+        )
         self.match = self._compare()
         self._states = {item: self._position(item, iterator) for item, iterator in self._iterators.items()}
         if self._speaks:
@@ -199,8 +205,10 @@ class _Opened:
         source, described = self.source, self.source.items[item]
         if isinstance(receiver, SelfLoading):
             self._self_loading[item] = receiver
+        elif isinstance(receiver, Adaptation):
+            self._trees[item] = receiver
         elif described.has_leaves:
-            self._templates[item] = self._template_of(item, receiver)
+            self._trees[item] = Adaptation(self._template_of(item, receiver))
         elif iterator_state.is_iterator(receiver):
             self._iterators[item] = receiver
         elif described.kind is ItemKind.JSON:
@@ -216,13 +224,14 @@ class _Opened:
         return {ONLY_LEAF: given} if self.source.items[item].kind is ItemKind.ARRAY else given
 
     def _compare(self) -> matching.Match:
-        source, request, ignore = self.source, self._request, self._how.ignore
+        source, request = self.source, self._request
 
         def may_skip(leaf: Leaf) -> bool:
-            return request.partial or (leaf.item == self._state_item and leaf.keys[0] in ignore)
+            how = self._trees[leaf.item]
+            return request.partial or how.partial or leaf.keys[0] in how.ignore
 
         found = matching.match(
-            {item: source.tree(item) for item in self._templates}, self.flat, request.surgery, may_skip
+            {item: source.tree(item) for item in self._trees}, self.flat, request.surgery, may_skip
         )
         if not found.problems:
             return found
@@ -238,7 +247,7 @@ class _Opened:
         stored, which = self.source.positions(item), "" if item == ITERATOR else f" for {item}"
         if stored is not None:
             return [stored[process] for process in iterator_state.needed(iterator, len(stored))]
-        if self._how.needs_data_position:
+        if self._needs_position:
             raise MismatchError(
                 f"{self.source.location} has no data position{which}, so the data would start again in "
                 "silence. If that is what you want, restore without the data iterator (in the trainer: "
@@ -273,7 +282,8 @@ class _Opened:
             logger.warning("In restoring %s:%s", self.source.location, listing(self.match.done, 20))
         bare = {item for item in trees if self.source.items[item].kind is ItemKind.ARRAY}
         values = {item: found[ONLY_LEAF] if item in bare else found for item, found in trees.items()}
-        state = self._how.finish(values.pop(self._state_item)) if self._state_item else None
+        values = {item: self._trees[item].finish(found) for item, found in values.items()}
+        state = values.pop(self._state_item) if self._state_item else None
         asked_for = {
             item: each for item, each in self._iterators.items() if item not in self._request.iterators
         }

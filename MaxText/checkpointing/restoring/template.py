@@ -1,7 +1,4 @@
-"""What a template asks for: the form, type and place of each leaf.
-
-And the template that a checkpoint implies.
-"""
+"""What a template asks of each leaf (form, type and place), and the template that a checkpoint implies."""
 
 import dataclasses
 import enum
@@ -171,9 +168,16 @@ def outline(source: Checkpoint, item: str, placed: bool) -> Any:
 
     If `placed`, an array has the sharding that it was saved with, where this job has those devices.
     """
-    leaves = list(source.tree(item).values())
+    return tree.nest(list(source.tree(item).values()), list(outlines(source, item, placed).values()))
+
+
+def outlines(source: Checkpoint, item: str, placed: bool) -> dict[str, Any]:
+    """The leaves of the `outline`, by stored name."""
     shardings = _stored_shardings(source, item) if placed else {}
-    return tree.nest(leaves, [_outline(x, shardings.get(orbax_metadata.encode_name(x.name))) for x in leaves])
+    return {
+        name: outline_of(leaf, shardings.get(orbax_metadata.encode_name(name)))
+        for name, leaf in source.tree(item).items()
+    }
 
 
 def _stored_shardings(source: Checkpoint, item: str) -> Mapping[str, Any]:
@@ -186,7 +190,7 @@ def _stored_shardings(source: Checkpoint, item: str) -> Mapping[str, Any]:
     return {name: x for name, x in found.items() if x != _default_sharding(jax.default_device.value)}
 
 
-def _outline(leaf: Leaf, sharding: Any) -> Any:
+def outline_of(leaf: Leaf, sharding: Any) -> Any:
     if leaf.kind is Kind.EMPTY:
         return {"Dict": {}, "List": [], "Tuple": ()}.get(leaf.text or "")
     if leaf.text is not None:

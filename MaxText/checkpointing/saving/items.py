@@ -1,5 +1,4 @@
-"""The named items of a save: sorting them by kind, and copying all but the trees at the moment of the
-call."""
+"""A save's named items: sorting them by kind, and copying all but the trees at the moment of the call."""
 
 import dataclasses
 import json
@@ -46,12 +45,15 @@ class Declared(NamedTuple):
     value: Any
     file: str = orbax_metadata.JSON_FILE
     """Where JSON goes."""
+    custom_metadata: Any = None
+    """JSON that stock Orbax keeps with a tree."""
 
 
 @dataclasses.dataclass
 class Items:
     described: dict[str, Item] = dataclasses.field(default_factory=dict)
     trees: dict[str, Any] = dataclasses.field(default_factory=dict)
+    custom_metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     """By path in the step. Those of process 0 are stored."""
     positions: dict[str, Position] = dataclasses.field(default_factory=dict)
@@ -80,9 +82,12 @@ def collect(values: Mapping[str, Any]) -> Items:
             raise UsageError(
                 f"{name!r} cannot name an item: it must begin with a letter or digit, and have no /."
             )
-        item, value, file = given if isinstance(given, Declared) else Declared(Item(_kind_of(given)), given)
+        item, value, file, notes = (
+            given if isinstance(given, Declared) else Declared(Item(_kind_of(given)), given)
+        )
         items.described[name] = item
         if item.has_leaves:
+            items.custom_metadata[name] = as_json("custom_metadata", notes)
             items.trees[name] = {orbax_metadata.ONLY_LEAF: value} if item.kind is ItemKind.ARRAY else value
         elif item.kind is ItemKind.ITERATOR:
             items.positions[name] = iterator_state.take(value, jax.process_index(), jax.process_count())

@@ -192,7 +192,9 @@ def _for_orbax(draft: Draft, item: str, table: ChunkTable) -> dict[str, bytes]:
             f"The processes wrote {len(table.rows())} chunks instead of {numbering.count}, or some twice, so "
             "their states differ. checkpoint_sharding_validation=fast shows where."
         )
-    files = orbax_metadata.tree_files(leaves, shardings, manifest.use_ocdbt)
+    files = orbax_metadata.tree_files(
+        leaves, shardings, manifest.use_ocdbt, draft.items.custom_metadata[item]
+    )
     if not (manifest.use_ocdbt and (headers := _headers(manifest, item))):
         return files
     chunks = zip(numbering.chunks(), table.rows(), strict=True)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+from ...runtime.storage import Location
 from ..directory.listing import StepNames
 from .retention import Keep
 
@@ -16,5 +17,7 @@ class Conventions:
     """Replaces the flags that say what to keep."""
     layout: Literal["native", "orbax"] = "native"
     """With "orbax", `metadata` is Orbax's `custom_metadata` too."""
+    trash: Location | None = None
+    """A folder on the same storage, into which steps are moved instead of being deleted."""
     any_order: bool = False
     """Whether a step may be saved below the newest."""

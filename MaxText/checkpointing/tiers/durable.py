@@ -80,6 +80,17 @@ class DurableSteps(Source):
                 "folder."
             )
 
+    def purged_above(self, step: int) -> list[int]:
+        """What is left of steps that were newer than this one. A link to nowhere among them is an error."""
+        above = [entry for entry in self.doubtful if entry[0] > step]
+        for _, name, state in above:
+            if state == State.DANGLING:  # perhaps to a disk that is not mounted yet
+                raise UsageError(
+                    f"{self.location / name} is {state}, and would be the newest step. Bring back what it led "
+                    f"to, or remove it to continue from step {step}."
+                )
+        return [number for number, _, _ in above]
+
     def _name(self, step: int) -> str:
         return self._conventions.names.of(step)
 
@@ -142,7 +153,7 @@ class DurableTier(DurableSteps, Tier):
 
     def _start(self, channel: Channel) -> None:
         def draw(progress: Progress) -> tuple[str, bool, str, bool]:
-            self._keeper = own = Keeper(self.location, self._conventions.names, channel.timeout)
+            self._keeper = own = Keeper(self.location, self._conventions, channel.timeout)
             holder = lease.newest_launch(self.location)
             return (
                 own.lease.launch_id,
@@ -225,7 +236,7 @@ class DurableTier(DurableSteps, Tier):
         write_step(channel, self._commit, draft, self._options, self.check_lease, prepare)
         self._infos.pop(step, None)
         if channel.is_leader:  # whose metrics are the stored ones
-            self._infos[step] = StepInfo(draft.manifest.time, draft.manifest.metrics)
+            self._infos[step] = StepInfo(draft.manifest.time, draft.manifest.metrics, ours=True)
         self.steps, self._saved_last = dict(sorted({**self.steps, step: self._name(step)}.items())), step
         self.newest = (step, f"{self.run_id}.{self.launch_id}")
         return True
@@ -235,9 +246,7 @@ class DurableTier(DurableSteps, Tier):
             return
 
         def retain(progress: Progress) -> list[tuple[int, str]]:
-            return list(
-                self._own.retain(self._saved_last, keep, self.info, self._conventions.any_order).items()
-            )
+            return list(self._own.retain(self._saved_last, keep, self.info).items())
 
         try:
             self.steps = dict(channel.lead("deleting old steps", retain))

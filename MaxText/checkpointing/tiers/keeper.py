@@ -1,5 +1,4 @@
-"""Process 0's part in a run's folder: it holds the lease, and makes every change but the writing of
-chunks."""
+"""Process 0's part in a run's folder: it holds the lease, and makes every change but writing chunks."""
 
 import contextlib
 import functools
@@ -18,6 +17,7 @@ from ..directory.listing import State, StepFolder, StepNames
 from ..directory.step_info import StepInfo
 from ..format.native import read_manifest
 from . import preflight
+from .conventions import Conventions
 from .retention import Candidate, Keep
 
 
@@ -27,8 +27,8 @@ class Keeper:
     Nothing of the run changes before `claim`.
     """
 
-    def __init__(self, run: Location, names: StepNames, timeout: float) -> None:
-        self._run, self._timeout = run, timeout
+    def __init__(self, run: Location, conventions: Conventions, timeout: float) -> None:
+        self._run, self._conventions, self._timeout = run, conventions, timeout
         self._known: dict[str, StepFolder] = {}
         self._spared: set[Location] = set()
         try:
@@ -41,7 +41,7 @@ class Keeper:
         except OSError as error:
             self.lease.release()
             raise preflight.refusal(run, error) from error
-        self.commit = commit.strategy(self.renames_folders)(run, self.lease.launch_id, names)
+        self.commit = commit.strategy(self.renames_folders)(run, self.lease.launch_id, conventions.names)
 
     def claim(self) -> Launch:
         """Stops any older job, and begins to clear what killed launches have left."""
@@ -89,9 +89,7 @@ class Keeper:
         if short or self.commit.target(step) in pending:
             self._janitor.wait(self._timeout, progress)
 
-    def retain(
-        self, saved: int, keep: Keep, info: Callable[[int], StepInfo], any_order: bool
-    ) -> dict[int, str]:
+    def retain(self, saved: int, keep: Keep, info: Callable[[int], StepInfo]) -> dict[int, str]:
         """Lets go of the steps that `keep` does not name, and returns the names of those that are left."""
         going, names = {folder.name for folder in self._janitor.pending()}, set(self._run.children())
         present = names - going
@@ -100,7 +98,7 @@ class Keeper:
         known[name] = StepFolder(saved, self._run / name, State.COMMITTED, ours=True)
         if unknown := {x for x in present - known.keys() if listing.number_in(x) is not None}:
             found = listing.scan(self._run, self.commit.names, skip=names - unknown)
-            known |= {x.location.name: x for x in found if any_order or x.step < saved}
+            known |= {x.location.name: x for x in found if self._conventions.any_order or x.step < saved}
         steps = listing.committed(known.values())
         kept = keep([Candidate(x.step, x.ours, functools.partial(info, x.step)) for x in steps.values()])
         doomed = [
@@ -124,11 +122,17 @@ class Keeper:
         return now.ours and now.state is State.COMMITTED
 
     def delete(self, step: Location) -> None:
-        if self.commit.retires_at_once:
+        if trash := self._conventions.trash:
+            self._janitor.add(step, functools.partial(self._move_into, trash, step))
+        elif self.commit.retires_at_once:
             self.lease.check()
             self._erase_later(self.commit.retire(step))
         else:
             self._janitor.add(step, lambda progress: self.commit.erase(self.commit.retire(step), progress))
+
+    def _move_into(self, trash: Location, step: Location, progress: Progress) -> None:
+        name = f"{step.name}-{lease.new_id()}" if (trash / step.name).exists() else step.name
+        self.commit.move(step, trash / name, progress)
 
     def _erase_later(self, leftover: Location) -> None:
         def erase(progress: Progress) -> None:

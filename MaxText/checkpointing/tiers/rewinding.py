@@ -11,7 +11,8 @@ from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, PathLike, locate
 from ..directory import lease, listing
-from ..directory.listing import State, StepFolder, StepNames, identity
+from ..directory.listing import State, StepFolder, identity
+from .conventions import Conventions
 from .keeper import Keeper
 
 _PATIENCE_SECONDS = 600
@@ -120,7 +121,7 @@ def _require_idle(run: Location) -> None:
 
 @contextlib.contextmanager
 def _claimed(run: Location) -> Iterator[Keeper]:
-    with contextlib.closing(Keeper(run, StepNames(), _PATIENCE_SECONDS)) as keeper:
+    with contextlib.closing(Keeper(run, Conventions(), _PATIENCE_SECONDS)) as keeper:
         keeper.claim()
         keeper.lease.set_lineage({})  # or the next launch would find a local step of the history that is left
         keeper.wait_for_deletions()

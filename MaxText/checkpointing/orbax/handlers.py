@@ -1,0 +1,105 @@
+"""Items whose handlers we do not translate: the user's own, Grain's, Orbax's for keys and protos.
+
+Such a handler writes its files into the staged step, and the manifest then covers them.
+"""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ...runtime.storage import Location
+from ..format.manifest import Item, ItemKind
+from ..saving.items import Declared
+from . import internals
+
+
+def name_of(handler: Any) -> str:
+    """As Orbax records it in a step."""
+    return handler.typestr() if hasattr(handler, "typestr") else internals.default_typestr(type(handler))
+
+
+@dataclasses.dataclass(frozen=True)
+class Handled:
+    """An item for a v0 handler, with its args for saving or restoring."""
+
+    handler: Any
+    args: Any
+
+    def declared(self) -> Declared:
+        return Declared(Item(ItemKind.FILES, name_of(self.handler)), self)
+
+    def start_saving(self, folder: Location, created: Future[None]) -> Callable[[], None]:
+        created.result()
+        futures = []
+        if isinstance(self.handler, ocp.AsyncCheckpointHandler):
+            futures = jax.tree.leaves(
+                internals.run_sync(self.handler.async_save(_path(folder), args=self.args))
+            )
+        else:
+            self.handler.save(_path(folder), args=self.args)
+
+        def finish() -> None:
+            for future in futures:
+                future.result()
+
+        return finish
+
+    def finalize(self, folder: Location) -> None:
+        self.handler.finalize(_path(folder))
+
+    def load_from(self, folder: Location) -> Any:
+        return self.handler.restore(_path(folder), args=self.args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpointable:
+    """An item for a v1 handler. Each of its calls has a part that blocks, and returns the part that need not."""
+
+    handler: Any
+    value: Any
+    context: Any
+
+    def declared(self) -> Declared:
+        return Declared(Item(ItemKind.FILES, name_of(self.handler)), self)
+
+    def start_saving(self, folder: Location, created: Future[None]) -> Callable[[], None]:
+        rest = self._run(self.handler.save(_AwaitingCreation(_path(folder), created), self.value))
+        return lambda: self._run(rest)
+
+    def finalize(self, folder: Location) -> None:
+        """There is no such call in v1."""
+
+    def load_from(self, folder: Location) -> Any:
+        return self._run(self._run(self.handler.load(_path(folder), self.value)))
+
+    def _run(self, awaitable: Any) -> Any:
+        async def in_context() -> Any:
+            with ocp.v1.Context(self.context):
+                return None if awaitable is None else await awaitable
+
+        return internals.run_sync(in_context())
+
+
+@dataclasses.dataclass(frozen=True)
+class _AwaitingCreation:
+    """Orbax's `PathAwaitingCreation`."""
+
+    path: epath.Path
+    created: Future[None]
+
+    def __truediv__(self, name: Any) -> "_AwaitingCreation":
+        return _AwaitingCreation(self.path / name, self.created)
+
+    async def await_creation(self) -> epath.Path:
+        await asyncio.shield(asyncio.wrap_future(self.created))
+        return self.path
+
+
+def _path(folder: Location) -> epath.Path:
+    return epath.Path(str(folder))

@@ -1,0 +1,37 @@
+"""What the stand-ins need of Orbax that has only private names."""
+
+from typing import Any
+
+from orbax.checkpoint import checkpoint_manager
+from orbax.checkpoint._src.asyncio_utils import run_sync
+from orbax.checkpoint._src.handlers.checkpoint_handler import default_typestr
+from orbax.checkpoint.experimental.v1._src.context.context import get_context
+from orbax.checkpoint.experimental.v1._src.handlers.registration import (
+    resolve_handler_for_load,
+    resolve_handler_for_save,
+)
+from orbax.checkpoint.experimental.v1._src.handlers.stateful_checkpointable_handler import (
+    StatefulCheckpointableHandler,
+)
+from orbax.checkpoint.experimental.v1._src.training import checkpointer
+
+__all__ = [
+    "StatefulCheckpointableHandler",
+    "default_typestr",
+    "get_context",
+    "resolve_handler_for_load",
+    "resolve_handler_for_save",
+    "run_sync",
+]
+
+v0_save_policy = checkpoint_manager._get_default_save_decision_policy
+v0_keep_policy = checkpoint_manager._get_default_preservation_policy
+v1_keep_policy = checkpointer._get_default_preservation_policy
+
+
+def json_file(handler: Any) -> str:
+    return handler._filename
+
+
+def array_name(handler: Any) -> str:
+    return handler._checkpoint_name

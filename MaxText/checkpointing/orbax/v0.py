@@ -1,0 +1,291 @@
+"""The stand-in for `ocp.CheckpointManager`."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ...runtime.storage import PathLike
+from ..directory.finding import naming_damage, open_folder
+from ..format.checkpoint import Checkpoint
+from ..options import Options
+from . import handlers, internals, v0_items
+from .errors import UsageError
+from .run import METRICS, Run, metrics_item
+from .v0_items import DEFAULT, Handlers
+
+
+class CheckpointManager:
+    """Orbax's `CheckpointManager`, with our checksums, votes and speed. Each resumes the other's folder.
+
+        options = ocp.CheckpointManagerOptions(save_interval_steps=100, max_to_keep=3)
+        with CheckpointManager("runs/demo", options=options) as manager:
+            manager.save(step, args=ocp.args.StandardSave(state))
+            state = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(state))
+
+    Its arguments and methods are Orbax's, and mean what Orbax's documentation says; docs/from_orbax.md has
+    the one table of what differs.
+
+    Args:
+        flags: ours, for what Orbax has no option for: the local tier, saving on SIGTERM, the restore mode.
+            Those that say which steps to save by number, and which to keep, are ignored.
+
+    Raises:
+        UsageError: an option cannot be honoured, or the folder holds what only looks like a checkpoint.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        checkpointers: Any = None,
+        options: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+        item_names: Sequence[str] | None = None,
+        item_handlers: Any = None,
+        logger: Any = None,
+        handler_registry: Any = None,
+        *,
+        flags: Options | None = None,
+    ) -> None:
+        self._options = options = _completed(options or ocp.CheckpointManagerOptions())
+        if checkpointers is not None:
+            several = isinstance(checkpointers, Mapping)
+            each = checkpointers if several else {DEFAULT: checkpointers}
+            item_handlers = (
+                {name: x.handler for name, x in each.items()} if several else checkpointers.handler
+            )
+            options.enable_async_checkpointing = any(
+                isinstance(x, ocp.AsyncCheckpointer) for x in each.values()
+            )
+        # Whether a step is one item with no name. If the arguments do not say, the first call does.
+        self._is_single: bool | None = None
+        if item_handlers is not None or item_names is not None:
+            self._is_single = item_handlers is not None and not isinstance(item_handlers, Mapping)
+        named = {DEFAULT: item_handlers} if self._is_single else item_handlers or {}
+        self._handlers = Handlers(named, handler_registry)
+        self._run = Run(directory, options, flags, metadata, logger)
+
+    @property
+    def directory(self) -> epath.Path:
+        return epath.Path(str(self._run.location))
+
+    # The steps
+
+    def all_steps(self, read: bool = False) -> list[int]:
+        if read:
+            self.reload()
+        return self._run.steps()
+
+    def latest_step(self) -> int | None:
+        return max(self._run.steps(), default=None)
+
+    def best_step(self) -> int | None:
+        if not (best_fn := self._options.best_fn):
+            return self.latest_step()
+        scored = [info for info in self._run.infos if info.metrics is not None]
+        ranked = sorted(
+            scored, key=lambda info: best_fn(info.metrics), reverse=self._options.best_mode == "min"
+        )
+        return ranked[-1].step if ranked else None
+
+    def reload(self) -> None:
+        self._run.reload()
+
+    def delete(self, step: int) -> None:
+        if self._options.read_only:
+            return
+        if step not in self._run.steps():
+            raise FileNotFoundError(f"There is no step {step} in {self.directory} to delete.")
+        self._run.delete(operator.index(step))
+
+    # Saving
+
+    def should_save(self, step: int) -> bool:
+        return self._run.policy_says_save(step := operator.index(step)) or self._run.flags_say_save(step)
+
+    def reached_preemption(self, step: int) -> bool:
+        return self._run.reached_preemption(operator.index(step))
+
+    def save(
+        self,
+        step: int,
+        items: Any = None,
+        save_kwargs: Any = None,
+        metrics: Any = None,
+        force: bool = False,
+        args: Any = None,
+        custom_metadata: Any = None,
+    ) -> bool:
+        step = operator.index(step)
+        if items is None and args is None:
+            raise UsageError("There is nothing to save: pass args.")
+        self._check_form(items, args, is_single=not isinstance(args, ocp.args.Composite))
+        durably = force or self._run.policy_says_save(step)
+        if not (durably or self._run.flags_say_save(step)):
+            return False
+        if step in self._run.steps():
+            raise ocp.checkpoint_manager.StepAlreadyExistsError(f"{self.directory} already has step {step}.")
+        declared = {
+            name: v0_items.to_save(self._handlers.for_args(name, each), each)
+            for name, each in self._args_by_item(items, save_kwargs, args, to_save=True).items()
+        }
+        if metrics is not None and self._options.best_fn and not self._options.prevent_write_metrics:
+            declared |= metrics_item(metrics, handlers.name_of(self._handlers.for_stored(METRICS)))
+        return self._run.save(step, declared, durably, metrics, custom_metadata) is not None
+
+    def is_saving_in_progress(self) -> bool:
+        return self._run.manager.is_saving
+
+    def wait_until_finished(self) -> None:
+        self._run.wait()
+
+    def check_for_errors(self) -> None:
+        if not self.is_saving_in_progress():
+            self._run.wait()
+
+    def cancel(self) -> None:
+        """The running save is finished instead, as it is in Orbax when this comes too late."""
+        self._run.wait()
+
+    # Restoring
+
+    def restore(
+        self,
+        step: int | None,
+        items: Any = None,
+        restore_kwargs: Any = None,
+        directory: PathLike | None = None,
+        args: Any = None,
+    ) -> Any:
+        with contextlib.ExitStack() as opened:
+            run = self._run
+            if directory is not None:
+                options = dataclasses.replace(self._options, read_only=True)
+                run = opened.enter_context(contextlib.closing(Run(directory, options, run.flags, None, None)))
+            step = _existing(run, max(run.steps(), default=None) if step is None else operator.index(step))
+
+            def receivers(source: Checkpoint) -> dict[str, Any]:
+                self._check_form(items, args, is_single=DEFAULT in source.items)
+                wanted = self._args_by_item(items, restore_kwargs, args, to_save=False, source=source)
+                if missing := [name for name in wanted if name not in source.items]:
+                    raise KeyError(f"Step {step} has no item {missing[0]}; it has {', '.join(source.items)}.")
+                return {
+                    name: v0_items.to_restore(self._handler(name, each), each, source, name)
+                    for name, each in sorted(wanted.items())
+                }
+
+            restored = run.restore(step, receivers)
+        assert restored
+        return restored.items[DEFAULT] if self._is_single else ocp.handlers.CompositeResults(**restored.items)
+
+    def _handler(self, item: str, args: Any) -> Any:
+        return self._handlers.for_stored(item) if item == METRICS else self._handlers.for_args(item, args)
+
+    def metadata(self, step: int | None = None) -> Any:
+        """A step is an ordinary Orbax checkpoint, so Orbax describes it."""
+        if step is None:
+            return ocp.metadata.RootMetadata(custom_metadata=self._run.root_metadata())
+        source = self._open(step)
+        found = {name: self._handlers.for_stored(name, item) for name, item in source.items.items()}
+        registry = ocp.handlers.create_default_handler_registry(**{k: x for k, x in found.items() if x})
+        described = ocp.CompositeCheckpointHandler(handler_registry=registry).metadata(
+            epath.Path(str(source.location))
+        )
+        self._check_form(None, None, is_single=DEFAULT in source.items)
+        if self._is_single:
+            described.item_metadata = described.item_metadata[DEFAULT]
+        if METRICS in source.items:
+            described.metrics = source.json(METRICS, METRICS)
+        return described
+
+    def item_metadata(self, step: int) -> Any:
+        if step is None:
+            raise UsageError("item_metadata needs a step.")
+        return self.metadata(step).item_metadata
+
+    def metrics(self, step: int) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            if METRICS in (source := self._open(step)).items:
+                return source.json(METRICS, METRICS)
+        return None
+
+    def _open(self, step: int) -> Checkpoint:
+        self._run.manager.current_save.exception()
+        with naming_damage(folder := self._run.folder(_existing(self._run, operator.index(step)))):
+            return open_folder(folder)
+
+    # Orbax's ways to name the items of a call
+
+    def _check_form(self, items: Any, args: Any, is_single: bool) -> None:
+        if self._is_single is None:
+            self._is_single = is_single
+        if isinstance(items, ocp.args.CheckpointArgs):
+            raise UsageError("Pass Orbax's args by keyword: args=...")
+        if args is not None and not isinstance(args, ocp.args.CheckpointArgs):
+            raise UsageError(f"args must be one of ocp.args, not a {type(args).__name__}.")
+        if args is not None and self._is_single == isinstance(args, ocp.args.Composite):
+            kind = "one item with no name, so args cannot" if self._is_single else "named items, so args must"
+            raise UsageError(f"This manager's steps have {kind} be ocp.args.Composite.")
+
+    def _args_by_item(
+        self, items: Any, keywords: Any, args: Any, to_save: bool, source: Checkpoint | None = None
+    ) -> dict[str, Any]:
+        """A restore that names no item gets all, and one with no args for an item gets the default ones."""
+        if self._is_single:
+            given, items, keywords = {DEFAULT: args}, {DEFAULT: items}, {DEFAULT: keywords}
+        else:
+            items, keywords = items or {}, keywords or {}
+            given = (
+                dict(args.items())
+                if args
+                else dict.fromkeys({**items, **keywords} or (source and source.items) or ())
+            )
+
+        def built(name: str) -> Any:
+            stored = source.items.get(name) if source else None
+            if source and stored is None:
+                return None
+            kind = self._handlers.args_classes(name, stored)[0 if to_save else 1]
+            value = [] if items.get(name) is None else [items[name]]
+            return kind(*value, **keywords.get(name) or {})
+
+        return {name: built(name) if each is None else each for name, each in given.items()}
+
+    # Leaving
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._run.close(error)
+        self._handlers.close()
+
+
+def _completed(options: Any) -> Any:
+    """A copy in which the policies and the name format say all that the simpler options do."""
+    simple = options.max_to_keep or options.keep_period or options.keep_time_interval
+    if options.preservation_policy and simple:
+        raise UsageError("Give either preservation_policy, or max_to_keep and the other keep options.")
+    names = ocp.step.standard_name_format(
+        step_prefix=options.step_prefix, step_format_fixed_length=options.step_format_fixed_length
+    )
+    completed = dataclasses.replace(options)
+    completed.save_decision_policy = options.save_decision_policy or internals.v0_save_policy(options)
+    completed.preservation_policy = options.preservation_policy or internals.v0_keep_policy(options)
+    completed.step_name_format = options.step_name_format or names
+    return completed
+
+
+def _existing(run: Run, step: int | None) -> int:
+    """As in Orbax, a step that another job has saved since the last `reload` can be read."""
+    if step is None or not (step in run.steps() or run.folder(step).exists()):
+        raise FileNotFoundError(f"There is no step {'at all' if step is None else step} in {run.location}.")
+    return step

@@ -1,0 +1,270 @@
+"""The stand-in for `ocp.v1.training.Checkpointer`."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, Self
+
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ...runtime.storage import PathLike
+from ..options import Options
+from . import internals, v1_items
+from .errors import UsageError, as_orbax_raises, refuse
+from .run import Run
+
+training = ocp.v1.training
+
+_STATE = "state"
+
+
+class Checkpointer:
+    """Orbax's v1 `training.Checkpointer`, with our checksums, votes and speed. Each resumes the other's folder.
+
+        with Checkpointer("runs/demo", save_decision_policy=FixedIntervalPolicy(100)) as checkpointer:
+            checkpointer.save_async(step, state)
+            state = checkpointer.load(abstract_state=state)
+
+    Its arguments and methods are Orbax's, and mean what Orbax's documentation says; docs/from_orbax.md has
+    the one table of what differs. `resume` and `reached_preemption` are ours.
+
+    Args:
+        flags: ours, for what Orbax has no option for: the local tier, saving on SIGTERM, the restore mode.
+            Those that say which steps to save by number, and which to keep, are ignored.
+
+    Raises:
+        UsageError: an option cannot be honoured, or the folder holds what only looks like a checkpoint.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        context: Any = None,
+        save_decision_policy: Any = None,
+        preservation_policy: Any = None,
+        step_name_format: Any = None,
+        custom_metadata: Any = None,
+        cleanup_tmp_directories: bool = False,
+        lightweight_initialize: bool = False,
+        logger: Any = None,
+        flags: Options | None = None,
+    ) -> None:
+        self._context = context = ocp.v1.Context(context or internals.get_context())
+        v1_items.check(context)
+        saving = save_decision_policy or training.save_decision_policies.ContinuousCheckpointingPolicy()
+        options = ocp.CheckpointManagerOptions(
+            save_decision_policy=saving,
+            preservation_policy=preservation_policy or internals.v1_keep_policy(saving),
+            step_name_format=step_name_format or ocp.step.standard_name_format(),
+            todelete_full_path=context.deletion.gcs_deletion_options.todelete_full_path,
+            async_options=context.asynchronous.v0(),
+            file_options=context.file.v0(),
+            multiprocessing_options=context.multiprocessing.v0(),
+        )
+        self._run = Run(directory, options, flags, custom_metadata, logger)
+
+    @property
+    def directory(self) -> epath.Path:
+        return epath.Path(str(self._run.location))
+
+    # The steps
+
+    @property
+    def checkpoints(self) -> list[Any]:
+        return [self._described(info) for info in self._run.infos]
+
+    @property
+    def latest(self) -> Any:
+        return self._described(self._run.infos[-1]) if self._run.infos else None
+
+    def _described(self, info: Any) -> Any:
+        path, nanoseconds = epath.Path(str(self._run.folder(info.step))), int(info.time.timestamp() * 1e9)
+        return training.CheckpointMetadata(
+            info.step, path, metadata=None, metrics=info.metrics, commit_timestamp_nsecs=nanoseconds
+        )
+
+    def _find(self, step: Any) -> Any:
+        """Takes a number, one of `checkpoints`, or None for the newest."""
+        found = [info for info in self._run.infos if step is None or info.step == _number(step)]
+        if not found:
+            which = "at all" if step is None else _number(step)
+            raise training.errors.StepNotFoundError(f"There is no step {which} in {self.directory}.")
+        return self._described(found[-1])
+
+    def reload(self) -> None:
+        self._run.reload()
+
+    def delete(self, step: Any, *, checkpointable_name: str | None = None, missing_ok: bool = False) -> bool:
+        refuse(checkpointable_name=checkpointable_name)
+        if missing_ok and _number(step) not in self._run.steps():
+            return False
+        self._run.delete(self._find(step).step)
+        return True
+
+    def delete_async(self, step: Any, **keywords: Any) -> "Response":
+        return Response(self._run.manager.current_save, self.delete(step, **keywords))
+
+    # Saving
+
+    def should_save(self, step: Any) -> bool:
+        return self._run.policy_says_save(step := _number(step)) or self._run.flags_say_save(step)
+
+    def reached_preemption(self, step: int) -> bool:
+        """Whether all processes should stop after `step`.
+
+        With `flags.enable_autocheckpoint` that is after a SIGTERM to any of them, and a save of `step` is then
+        due. Otherwise JAX's preemption service decides, as it does for Orbax.
+        """
+        return self._run.reached_preemption(_number(step))
+
+    def save(self, step: int, state: Any, **keywords: Any) -> bool:
+        return self._finished(self.save_async(step, state, **keywords))
+
+    def save_checkpointables(self, step: int, checkpointables: Mapping[str, Any], **keywords: Any) -> bool:
+        return self._finished(self.save_checkpointables_async(step, checkpointables, **keywords))
+
+    def _finished(self, response: "Response | None") -> bool:
+        if response:
+            self.wait()
+        return response is not None
+
+    def save_async(
+        self, step: int, state: Any, *, checkpointable_name: str = _STATE, **keywords: Any
+    ) -> "Response | None":
+        return self.save_checkpointables_async(step, {checkpointable_name: state}, **keywords)
+
+    def save_checkpointables_async(
+        self,
+        step: int,
+        checkpointables: Mapping[str, Any],
+        *,
+        force: bool = False,
+        overwrite: bool = False,
+        metrics: Any = None,
+        custom_metadata: Any = None,
+    ) -> "Response | None":
+        run, step = self._run, _number(step)
+        if not isinstance(checkpointables, Mapping) or not checkpointables:
+            raise UsageError("checkpointables must be a dict with something in it.")
+        if (exists := step in run.steps()) and not overwrite:
+            raise training.errors.StepAlreadyExistsError(f"{self.directory} already has step {step}.")
+        durably = force or run.policy_says_save(step, replacing=exists)
+        if not (durably or run.flags_say_save(step)):
+            return None
+        items = v1_items.to_save(checkpointables, metrics, internals.get_context(self._context))
+        if exists:
+            run.delete(step)
+        saved = run.save(step, items, durably, metrics, custom_metadata)
+        return saved and Response(saved, True)
+
+    def is_saving_in_progress(self) -> bool:
+        return self._run.manager.is_saving
+
+    def wait(self) -> None:
+        self._run.wait()
+
+    def cancel(self, step: Any = None) -> None:
+        """The running save is finished instead, as it is in Orbax when this comes too late."""
+        self.wait()
+        if step is not None:
+            self.delete(step, missing_ok=True)
+
+    # Restoring
+
+    def load(self, step: Any = None, abstract_state: Any = None, *, checkpointable_name: str = _STATE) -> Any:
+        return self.load_checkpointables(step, {checkpointable_name: abstract_state})[checkpointable_name]
+
+    def load_checkpointables(self, step: Any = None, abstract_checkpointables: Any = None) -> dict[str, Any]:
+        restored = self._restore(self._find(step).step, abstract_checkpointables)
+        return restored.items
+
+    def resume(self, abstract_checkpointables: Any = None) -> tuple[int, dict[str, Any]] | None:
+        """Loads the newest good step, from the local tier too. It falls back from a damaged one at once.
+
+            step, loaded = checkpointer.resume({"state": state}) or (-1, {"state": state})
+
+        Args:
+            abstract_checkpointables: as for `load_checkpointables`.
+
+        Returns:
+            The step's number and its checkpointables; None only if nothing was ever saved.
+
+        Raises:
+            MismatchError: the step does not fit.
+            DamageError: no step is good.
+        """
+        restored = self._restore(None, abstract_checkpointables)
+        return restored and (restored.step, restored.items)
+
+    def _restore(self, step: int | None, abstract: Any) -> Any:
+        v1_items.check(context := internals.get_context(self._context))
+        return self._run.restore(
+            step,
+            lambda source: v1_items.to_load(abstract, source, context),
+            one_replica=context.array.loading.use_load_and_broadcast,
+        )
+
+    def metadata(self, step: Any = None) -> Any:
+        return self._metadata(step, ocp.v1.metadata)
+
+    def checkpointables_metadata(self, step: Any = None) -> Any:
+        return self._metadata(step, ocp.v1.checkpointables_metadata)
+
+    def _metadata(self, step: Any, read: Callable[[epath.Path], Any]) -> Any:
+        """A step is an ordinary Orbax checkpoint, so Orbax describes it."""
+        self._run.manager.current_save.exception()
+        found = self._find(step)
+        with ocp.v1.Context(internals.get_context(self._context)):
+            stored = read(found.path)
+        return training.CheckpointMetadata(
+            found.step,
+            stored.path,
+            metadata=stored.metadata,
+            init_timestamp_nsecs=stored.init_timestamp_nsecs,
+            commit_timestamp_nsecs=stored.commit_timestamp_nsecs,
+            custom_metadata=stored.custom_metadata,
+            metrics=found.metrics,
+        )
+
+    def root_metadata(self) -> Any:
+        return training.RootMetadata(directory=self.directory, custom_metadata=self._run.root_metadata())
+
+    save_pytree, save_pytree_async, load_pytree, pytree_metadata = save, save_async, load, metadata
+
+    # Leaving
+
+    def close(self) -> None:
+        self._run.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._run.close(error)
+
+
+@dataclasses.dataclass(frozen=True)
+class Response:
+    """Orbax's `AsyncResponse`."""
+
+    _work: Future[None]
+    _value: bool
+
+    def result(self, timeout: float | None = None) -> bool:
+        with as_orbax_raises():
+            self._work.result(timeout)
+        return self._value
+
+    def on_complete(self, callback: Callable[[bool], None]) -> None:
+        self._work.add_done_callback(lambda work: None if work.exception() else callback(self._value))
+
+
+def _number(step: Any) -> int:
+    with contextlib.suppress(TypeError):
+        return operator.index(step)
+    return step.step

@@ -1,0 +1,86 @@
+"""Orbax's v1 checkpointables: which handler has each, and what that and the context mean to our manager."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from ..format import iterator_state
+from ..format.checkpoint import Checkpoint
+from ..format.manifest import Item, ItemKind
+from ..saving.items import Declared
+from . import handlers, internals, trees
+from .errors import UsageError, refuse
+from .handlers import Checkpointable
+from .run import METRICS, metrics_item
+from .trees import Reading
+
+_PYTREE, _JSON = ocp.v1.handlers.PyTreeHandler, ocp.v1.handlers.JsonHandler
+
+
+def check(context: Any) -> None:
+    """What is not named here or in `run` cannot change a value, such as the sizes of files."""
+    refuse(
+        checkpointing_impl=context.pathways.checkpointing_impl is not None,
+        checkpoint_layout=context.checkpoint_layout is ocp.v1.options.CheckpointLayout.SAFETENSORS,
+        support_rich_types=context.pytree.saving.pytree_metadata_options.support_rich_types,
+    )
+
+
+def to_save(checkpointables: Mapping[str, Any], metrics: Any, context: Any) -> dict[str, Declared]:
+    if METRICS in checkpointables:
+        raise UsageError(f"A checkpointable cannot be called {METRICS}; pass metrics=... instead.")
+    registry = context.checkpointables.registry
+    items = {name: _declared(name, value, context) for name, value in checkpointables.items()}
+    if not metrics:
+        return items
+    return items | metrics_item(metrics, handlers.name_of(registry.get(METRICS)()))
+
+
+def _declared(name: str, value: Any, context: Any) -> Declared:
+    if _is_our_iterator(value):  # whose files a `StatefulCheckpointable` around Grain reads
+        return Declared(
+            Item(ItemKind.ITERATOR, handlers.name_of(internals.StatefulCheckpointableHandler())), value
+        )
+    handler = internals.resolve_handler_for_save(context.checkpointables.registry, value, name=name)
+    if type(handler) is _JSON:
+        return Declared(Item(ItemKind.JSON, handlers.name_of(handler)), value, internals.json_file(handler))
+    if type(handler) is not _PYTREE:
+        return Checkpointable(handler, value, context).declared()
+    saving = context.array.saving
+    usual, scoped = saving.storage_options.dtype, saving.scoped_storage_options_creator
+
+    def dtype_at(path: Any, leaf: Any) -> Any:
+        own = scoped and scoped(path, leaf)
+        return usual if getattr(own, "dtype", None) is None else own.dtype
+
+    value = value if usual is None and scoped is None else trees.cast(value, dtype_at)
+    return Declared(Item(ItemKind.TREE, handlers.name_of(handler)), value)
+
+
+def to_load(abstract: Mapping[str, Any] | None, source: Checkpoint, context: Any) -> dict[str, Any]:
+    """What our manager takes for each item."""
+    wanted = abstract or dict.fromkeys(name for name in source.items if name != METRICS)
+    if missing := [name for name in wanted if name not in source.items]:
+        raise KeyError(
+            f"{source.location} has no checkpointable {missing[0]}; it has {', '.join(source.items)}."
+        )
+    return {name: _receiver(name, value, source, context) for name, value in wanted.items()}
+
+
+def _receiver(name: str, value: Any, source: Checkpoint, context: Any) -> Any:
+    stored = source.items[name]
+    if _is_our_iterator(value):
+        return value
+    if stored.has_leaves and not isinstance(value, ocp.v1.StatefulCheckpointable):
+        return Reading(value, partial=context.pytree.loading.partial_load).of(source, name)
+    if stored.kind is ItemKind.JSON and value is None:
+        return None
+    registry = context.checkpointables.registry
+    handler = internals.resolve_handler_for_load(registry, value, name=name, handler_typestr=stored.handler)
+    return Checkpointable(handler, value, context)
+
+
+def _is_our_iterator(value: Any) -> bool:
+    """Orbax would refuse it. We keep it as a data position, which the local tier can hold too."""
+    return iterator_state.is_iterator(value) and not isinstance(value, ocp.v1.StatefulCheckpointable)
