@@ -30,6 +30,7 @@ class Options:
     checkpoint_period: int = 10_000
     checkpoint_period_seconds: float | None = None
     enable_continuous_checkpointing: bool = False
+    checkpoint_put_off_when_busy: bool = False
     save_checkpoint_on_start: bool = True
     save_checkpoint_on_completion: bool = True
     enable_autocheckpoint: bool = True
@@ -51,6 +52,7 @@ class Options:
     checkpoint_storage_device_host_concurrent_gb: float | None = 8.0
     checkpoint_storage_use_ocdbt: bool = True
     checkpoint_compression: bool = False
+    checkpoint_reuse_unchanged: bool = False
     checkpoint_timeout_seconds: float = 600.0
     checkpoint_device_snapshot: bool = False
 

@@ -196,7 +196,7 @@ def is_empty(node: Any) -> bool:
 
 
 def is_code(path: Sequence[Any], value: Any) -> bool:
-    """Equinox keeps activation functions among its leaves. They are not stored, and come from the template."""
+    """Equinox keeps activation functions among its leaves. They come from the template, unstored."""
     return isinstance(path[-1], jax.tree_util.GetAttrKey) and _is_function(value)
 
 

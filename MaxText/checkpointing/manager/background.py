@@ -103,7 +103,7 @@ class Saver:
         self._durable.offers(self._channel)
 
     def _admit(self, step: int) -> None:
-        """Before a launch's first change: a save that is refused must not stop another job or void its steps."""
+        """A save that is refused must not stop another job, or void its local steps."""
         if not self._durable.is_claimed:
             self._require_newest(step)
         if not self._has_looked and self.local:

@@ -157,7 +157,7 @@ class CheckpointManager:
             return False
         step = _step_number(step)
         self._schedule.advance_to(step)
-        if due := self._is_due(step) or force:
+        if due := self._is_due_now(step, force):
             self._schedule.saved()
         return self._saver.save(Contents(step, named(state, data_iterator, items), metrics, metadata), due)
 
@@ -177,6 +177,24 @@ class CheckpointManager:
         assert self._schedule
         assert self._writer
         return self._schedule.is_due(step, self.is_saving) or self._writer.is_due(step)
+
+    def _is_due_now(self, step: int, force: bool) -> bool:
+        """As `_is_due`, but a save that only the period asks for may be put off. One that is kept may not."""
+        assert self._schedule
+        assert self._writer
+        if self._schedule.is_due(step, self.is_saving) or force:
+            return True
+        if not self._writer.is_due(step):
+            return False
+        kept = self.options.checkpoint_keep_period and step % self.options.checkpoint_keep_period == 0
+        if kept or not self.options.checkpoint_put_off_when_busy:
+            return True
+        if not self._channel.lead(f"saving step {step}", lambda _: self.is_saving):
+            return True
+        if self._channel.is_leader:
+            logger.warning("The save of step %d is put off until the previous one has finished.", step)
+        self._schedule.put_off()
+        return False
 
     def reached_preemption(self, step: float) -> bool:
         """Whether some process got SIGTERM, and all should stop after `step`; `save(step)` then saves.

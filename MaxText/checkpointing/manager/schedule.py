@@ -24,7 +24,8 @@ class Schedule:
         self._timed: Moment | None = None
         self._stopped_at: Moment | None = None
         self._program_asks = False
-        if continuous or self._period:
+        self._by_clock, self._is_owed = continuous or self._period > 0, False
+        if self._by_clock or options.checkpoint_put_off_when_busy:
             channel = Channel(options.checkpoint_timeout_seconds)
             self._timer, self._keeps_time = StepCall(channel), channel.is_leader
             self._resources.callback(self._timer.close)
@@ -41,7 +42,8 @@ class Schedule:
         """`saving` says whether the previous save is still running."""
         moment = (self._returns, step)
         if self._timer and moment != self._timed:
-            if self._clock() - self._last_save >= self._period and not saving and self._keeps_time:
+            is_time = self._by_clock and self._clock() - self._last_save >= self._period
+            if (is_time or self._is_owed) and not saving and self._keeps_time:
                 self._timer.request()
             if self._timer.reached(moment):
                 self._timed = moment
@@ -72,7 +74,11 @@ class Schedule:
         self._returns, self._last_step = self._returns + 1, -1
 
     def saved(self) -> None:
-        self._last_save = self._clock()
+        self._last_save, self._is_owed = self._clock(), False
+
+    def put_off(self) -> None:
+        """Makes a save due once the running one has ended."""
+        self._is_owed = True
 
     def reached_preemption(self, step: float) -> bool:
         self._program_asks = True

@@ -86,8 +86,8 @@ class DurableSteps(Source):
         for _, name, state in above:
             if state == State.DANGLING:  # perhaps to a disk that is not mounted yet
                 raise UsageError(
-                    f"{self.location / name} is {state}, and would be the newest step. Bring back what it led "
-                    f"to, or remove it to continue from step {step}."
+                    f"{self.location / name} is {state}, and would be the newest step. Bring back what it "
+                    f"led to, or remove it to continue from step {step}."
                 )
         return [number for number, _, _ in above]
 
