@@ -30,7 +30,7 @@ from MaxText import data, pyconfig
 from MaxText.data import position
 from MaxText.data.pipeline import read_recipe
 from MaxText.data.rows import Rows
-from MaxText.data.streams import Schedule
+from MaxText.data.streaming.schedule import Schedule
 
 ROWS, LENGTH = 32, 2048
 ROUNDS = 7

@@ -1,12 +1,10 @@
-"""Global batches on devices, from the rows of each host."""
+"""The trainer's global batches, with their digests."""
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
-import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +13,9 @@ from ..runtime.errors import MismatchError, UsageError
 from ..runtime.log import logger
 from . import position
 from .rows import Rows
-from .streams import FIELDS, Recipe, Schedule
+from .streaming.feed import Feed
+from .streaming.schedule import Position, Schedule
+from .streams import FIELDS, Recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +49,8 @@ class Options:
     allow_fresh: bool = False
 
 
-class _Prefetcher(grain.experimental.ThreadPrefetchDatasetIterator):
-    def __del__(self) -> None:
-        """Grain closes here, which prints a traceback once Python is shutting down. We close sooner."""
-
-
-class Batches:
-    """An iterator of `Batch`es whose position any number of processes can continue.
-
-    Every process must take every batch. Nothing runs before the first one is asked for.
-    """
+class Batches(Feed):
+    """The trainer's `Batch`es, from a recipe."""
 
     def __init__(
         self,
@@ -67,25 +59,12 @@ class Batches:
         sharding: jax.sharding.NamedSharding,
         options: Options,
     ) -> None:
-        self._fingerprint = position.Fingerprint.of(recipe, settings)
-        self._epochs, self._sharding, self._options = recipe.epochs, sharding, options
-        self._shape = (options.global_batch, recipe.length)
         schedule = Schedule(options.streams or options.global_batch, options.global_batch)
-        if not schedule.is_even:
-            raise UsageError(
-                f"The global batch is {schedule.rows}, but {position.batch_sizes(schedule.streams)}. "
-                "Change the batch or data_streams."
-            )
-        indices = sharding.addressable_devices_indices_map(self._shape).values()
-        self._rows = sorted({row for index in indices if index for row in range(schedule.rows)[index[0]]})
-        self._beginning = position.beginning(recipe, schedule, self._rows)
-        rows = Rows(recipe, self._beginning, self._rows, options.worker_count)
-        self._prefetcher = _Prefetcher(rows, options.prefetch)
-        weakref.finalize(self, self._prefetcher.close)
-        self._hosts_agree = jax.process_count() == 1
-
-    def __iter__(self) -> Self:
-        return self
+        super().__init__(sharding, schedule, options.prefetch)
+        self._options, self._hosts_agree = options, False
+        beginning = position.beginning(recipe, schedule, self._rows)
+        self._afresh = (recipe, position.Fingerprint.of(recipe, settings), beginning)
+        self._begin(*self._afresh)
 
     def __next__(self) -> Batch:
         if not self._hosts_agree:
@@ -93,11 +72,12 @@ class Batches:
         # A stream that has ended gives only padding, so the data has ended when all of them do.
         # The count is global, which makes every host see that at the same step.
         for _ in range(self._position.schedule.period):
-            rows = next(self._prefetcher)
+            rows = self._take()
             arrays = {name: self._to_devices(rows[:, i]) for i, name in enumerate(FIELDS)}
             arrays["targets_segmentation"] = arrays["inputs_segmentation"]
             batch = Batch(arrays, _summarizer(self._sharding.mesh)(arrays))
-            if self._epochs is None or batch.tokens:
+            has_tokens = rows[:, FIELDS.index("inputs_segmentation")].any()  # spares a wait for the devices
+            if self._recipe.epochs is None or has_tokens or batch.tokens:
                 return batch
         raise StopIteration
 
@@ -105,16 +85,11 @@ class Batches:
         """This process's streams after the last batch handed out, as JSON."""
         return position.encode(self._fingerprint, self._position)
 
-    def set_state(self, state: Any) -> None:
-        """Continues from one process's state, which must cover the streams that this process needs."""
-        self.set_states([state])
-
     def set_states(self, states: Sequence[Any]) -> None:
-        """Continues from the states of all the processes that saved, however many they were."""
-        options = self._options
+        options, (recipe, fingerprint, _) = self._options, self._afresh
         try:
             start, news = position.continued(
-                states, self._fingerprint, self._rows, options.global_batch, options.streams, self._epochs
+                states, fingerprint, self._rows, options.global_batch, options.streams, recipe.epochs
             )
         except MismatchError as error:
             if not options.allow_fresh:
@@ -122,44 +97,22 @@ class Batches:
                     f"{error}\nTo keep the model and start the data afresh, set allow_fresh_data=true."
                 ) from None
             logger.warning("%s\nStarting the data afresh, since allow_fresh_data=true.", error)
-            start, news = self._beginning, []
+            self._begin(*self._afresh)
+            return
         for line in news:
             logger.info(line)
-        self._prefetcher.set_state(start)
+        self._begin(recipe, fingerprint, start)
 
-    def close(self) -> None:
-        """Ends the thread and the workers. `get_state` still answers."""
-        self._prefetcher.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @property
-    def _position(self) -> Any:
-        return self._prefetcher.get_state()
-
-    def _to_devices(self, rows: np.ndarray) -> jax.Array:
-        def shard(index: Any) -> np.ndarray:
-            wanted = range(self._shape[0])[index[0]]
-            first = self._rows.index(wanted.start)
-            return rows[first : first + len(wanted), index[1]]
-
-        return jax.make_array_from_callback(self._shape, self._sharding, shard)
+    def _begin(self, recipe: Recipe, fingerprint: position.Fingerprint, start: Position) -> None:
+        self._recipe, self._fingerprint = recipe, fingerprint
+        self._start(Rows(recipe, start, self._rows, self._options.worker_count))
 
     def _check_hosts_agree(self) -> None:
-        checksums = np.full((len(self._rows), self._shape[1]), self._fingerprint.checksum(), np.int32)
-        if not _all_equal(self._to_devices(checksums)):
+        least, greatest = self._range_over_hosts(self._fingerprint.checksum())
+        if least != greatest:
             sources = "; ".join(map(str, self._fingerprint.sources))
             raise UsageError(f"The hosts do not all see the same data. This one has {sources}.")
         self._hosts_agree = True
-
-
-@jax.jit
-def _all_equal(values: jax.Array) -> jax.Array:
-    return values.min() == values.max()
 
 
 def _scramble(x: jax.Array) -> jax.Array:

@@ -11,15 +11,18 @@ Format 1, which must stay readable, is one JSON object for each process:
 All but `bookmarks` is the same in every process. Together, the bookmarks cover every stream.
 """
 
+import collections
 import dataclasses
 import json
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..runtime.errors import MismatchError, listing
+from ..runtime.errors import MismatchError
 from . import streams
-from .streams import Bookmark, Position, Recipe, Schedule
+from .streaming import stream_batches
+from .streaming.schedule import DISAGREEMENT, Position, Schedule, changed_settings, reading_state
+from .streams import Bookmark, Recipe
 
 FORMAT = 1
 _FORMAT_KEY = "maxtext_data"
@@ -32,13 +35,17 @@ class StoredSource:
     digest: str
     weight: float
 
+    @property
+    def content(self) -> tuple[int, str]:
+        return self.records, self.digest
+
     def __str__(self) -> str:
         return f"{self.name} ({self.records:,} records, {self.digest})"
 
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
-    """What a position is a position in. The names and weights of the sources may change; nothing else may."""
+    """What a position is a position in. Sources may be added, renamed, reordered and weighted anew."""
 
     settings: Mapping[str, Any]
     sources: tuple[StoredSource, ...]
@@ -53,19 +60,28 @@ class Fingerprint:
         sources = [(source.records, source.digest, source.weight) for source in self.sources]
         return zlib.crc32(json.dumps([self.settings, sources]).encode()) >> 1
 
+    def origins(self, old: "Fingerprint") -> list[int | None]:
+        """For each source, its place among the old ones; None if it is new."""
+        places = collections.defaultdict(list)
+        for place, source in enumerate(old.sources):
+            places[source.content].append(place)
+        return [places[s.content].pop(0) if places[s.content] else None for s in self.sources]
+
     def changes_since(self, old: "Fingerprint") -> list[str]:
-        changes = [
-            f"{key} was {json.dumps(old.settings[key])}, is now {json.dumps(value)}"
-            for key, value in self.settings.items()
-            if old.settings.get(key, value) != value
-        ]
-        if len(old.sources) != len(self.sources):
-            return [*changes, f"the number of sources was {len(old.sources)}, is now {len(self.sources)}"]
-        return changes + [
-            f"the data was {was}, is now {now}"
-            for was, now in zip(old.sources, self.sources, strict=True)
-            if (was.records, was.digest) != (now.records, now.digest)
-        ]
+        """Those that a position cannot follow."""
+        changes, origins = changed_settings(old.settings, self.settings), self.origins(old)
+        lost = [source for place, source in enumerate(old.sources) if place not in origins]
+        added = [source for source, origin in zip(self.sources, origins, strict=True) if origin is None]
+        copies = [source for source in added if source.content in {known.content for known in old.sources}]
+        if len(lost) == len(added):
+            changes += [f"the data was {was}, is now {now}" for was, now in zip(lost, added, strict=True)]
+        elif lost or copies:
+            changes.append(f"the number of sources was {len(old.sources)}, is now {len(self.sources)}")
+            changes += [f"the source {source} is gone, or has changed" for source in lost]
+            changes += [f"the run already reads {source}; raise its weight instead" for source in copies]
+        if lost:
+            changes.append("(new files can join as a source of their own, and weight 0 stops an old source)")
+        return changes
 
 
 def beginning(recipe: Recipe, schedule: Schedule, rows: Sequence[int]) -> Position:
@@ -81,9 +97,7 @@ def encode(fingerprint: Fingerprint, position: Position) -> dict[str, Any]:
         _FORMAT_KEY: FORMAT,
         "settings": dict(fingerprint.settings),
         "sources": [dataclasses.asdict(source) for source in fingerprint.sources],
-        "streams": position.schedule.streams,
-        "global_batch": position.schedule.rows,
-        "turn": position.schedule.turn,
+        **position.schedule.encode(),
         "bookmarks": {str(stream): [*mark[1:], *mark.cursors] for stream, mark in position.bookmarks.items()},
     }
 
@@ -92,17 +106,10 @@ def decode(states: Sequence[Any]) -> tuple[Fingerprint, Position]:
     """Joins the states of the processes that saved."""
     if not states:
         raise MismatchError("The checkpoint holds no data position.")
-    decoded = [_decode_one(state) for state in states]
-    fingerprint, first = decoded[0]
-    bookmarks: dict[int, Bookmark] = {}
-    for other, position in decoded:
-        # Hosts that share rows ran the same streams, and must have come to the same place.
-        agreed = all(
-            bookmarks.setdefault(stream, mark) == mark for stream, mark in position.bookmarks.items()
-        )
-        if not agreed or position.schedule != first.schedule or other.changes_since(fingerprint):
-            raise MismatchError("The processes that saved the checkpoint disagree about the data position.")
-    return fingerprint, Position(first.schedule, bookmarks)
+    (first, *others), positions = zip(*map(_decode_one, states), strict=True)
+    if any(other.checksum() != first.checksum() for other in others):
+        raise MismatchError(DISAGREEMENT)
+    return first, Position.join(positions)
 
 
 def _decode_one(state: Any) -> tuple[Fingerprint, Position]:
@@ -114,15 +121,10 @@ def _decode_one(state: Any) -> tuple[Fingerprint, Position]:
         raise MismatchError(
             f"The data position has format {state[_FORMAT_KEY]}, which needs a newer version."
         )
-    try:
+    with reading_state():
         sources = tuple(StoredSource(**source) for source in state["sources"])
-        schedule = Schedule(state["streams"], state["global_batch"], state["turn"])
-        marks = {
-            int(stream): Bookmark(tuple(mark[3:]), *mark[:3]) for stream, mark in state["bookmarks"].items()
-        }
-        return Fingerprint(dict(state["settings"]), sources), Position(schedule, marks)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise MismatchError(f"The data position is malformed ({error!r}).") from None
+        fingerprint = Fingerprint(dict(state["settings"]), sources)
+    return fingerprint, Position.decode(state, lambda mark: Bookmark(tuple(mark[3:]), *mark[:3]))
 
 
 def continued(
@@ -135,37 +137,32 @@ def continued(
 ) -> tuple[Position, list[str]]:
     """The stored position for a host that now needs `rows`, and the changes worth a line in the log."""
     old, stored = decode(states)
-    schedule = dataclasses.replace(stored.schedule, rows=global_batch)
     changes = fingerprint.changes_since(old)
-    if data_streams not in (None, schedule.streams):
-        changes.append(f"data_streams was {schedule.streams}, is now {data_streams}")
-    if not schedule.is_even:
-        changes.append(f"the global batch is now {global_batch}, but {batch_sizes(schedule.streams)}")
+    if data_streams not in (None, stored.schedule.streams):
+        changes.append(f"data_streams was {stored.schedule.streams}, is now {data_streams}")
     if epochs and _is_beyond(epochs, old, stored):
         changes.append(f"num_epoch is now {epochs}, but the run has already read further")
-    if changes:
-        raise MismatchError(f"The stored data position does not fit this run:{listing(changes)}")
+    mine, news = stored.continued(rows, global_batch, changes)
 
-    needed = schedule.streams_behind(rows)
-    if missing := [stream for stream in needed if stream not in stored.bookmarks]:
-        raise MismatchError(f"The data position lacks stream {missing[0]}: it takes every process's state.")
-    news = []
-    if stored.schedule.rows != global_batch:
-        news.append(
-            f"The global batch was {stored.schedule.rows} and is now {global_batch}. "
-            "The data continues with no token lost or repeated."
-        )
+    origins = fingerprint.origins(old)
+    pairs = list(zip(fingerprint.sources, origins, strict=True))
+    news += [f"The source {s} is new, and is read from its start." for s, origin in pairs if origin is None]
     was, now = ([source.weight for source in each.sources] for each in (old, fingerprint))
-    if was != now:
+    if was != now or origins != list(range(len(origins))):
         news.append(
             f"The mixture's weights were {was} and are now {now}. Each source continues where it was."
         )
-    return Position(schedule, {stream: stored.bookmarks[stream] for stream in needed}), news
 
+    def moved(stream: int, mark: Bookmark) -> Bookmark:
+        cursors = tuple(
+            streams.first_cursor(stream, mine.schedule.streams, source.records)
+            if origin is None
+            else mark.cursors[origin]
+            for source, origin in pairs
+        )
+        return mark._replace(cursors=cursors, source=origins.index(mark.source) if mark.offset else 0)
 
-def batch_sizes(count: int) -> str:
-    divisors = "".join(f"{size}, " for size in range(1, count) if count % size == 0)
-    return f"{count} data streams can fill a batch of {divisors}{count} or any multiple of {count}"
+    return Position(mine.schedule, {n: moved(n, mark) for n, mark in mine.bookmarks.items()}), news
 
 
 def _is_beyond(epochs: int, fingerprint: Fingerprint, position: Position) -> bool:
@@ -181,6 +178,9 @@ def _is_beyond(epochs: int, fingerprint: Fingerprint, position: Position) -> boo
 def describe_position(states: Sequence[Any]) -> list[str]:
     """A few lines about a stored position, for people."""
     try:
+        if states and isinstance(states[0], dict) and stream_batches.FORMAT_KEY in states[0]:
+            schedule = stream_batches.decode(states).schedule
+            return [f"{schedule.streams} streams of StreamBatches, at a global batch of {schedule.rows}"]
         fingerprint, position = decode(states)
     except MismatchError as error:
         return [str(error)]

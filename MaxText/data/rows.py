@@ -1,50 +1,27 @@
-"""The rows that one host needs, batch after batch, as NumPy arrays."""
+"""The trainer's rows for one host, from its own thread or from workers."""
 
 from collections.abc import Generator, Sequence
-from typing import Any
 
-import grain
 import numpy as np
 
-from . import workers
-from .streams import Position, Recipe, Step, run_streams
+from . import streams, workers
+from .streaming.host_rows import HostRows, Step
+from .streaming.schedule import Position
 
 
-class Rows(grain.DatasetIterator):
-    """Yields the given rows of each global batch, as [rows, FIELDS, length]. Its state is a `Position`."""
+class Rows(HostRows):
+    """Yields the given rows of each global batch, as [rows, FIELDS, length]."""
 
     def __init__(
-        self, recipe: Recipe, position: Position, rows: Sequence[int], worker_count: int = 0
+        self, recipe: streams.Recipe, position: Position, rows: Sequence[int], worker_count: int = 0
     ) -> None:
-        super().__init__()
-        self._recipe, self._position, self._rows, self._worker_count = recipe, position, rows, worker_count
-        self._steps: Generator[Step, None, None] | None = None
+        super().__init__(position, rows)
+        self._recipe, self._worker_count = recipe, worker_count
 
-    def __next__(self) -> np.ndarray:
-        if self._steps is None:
-            self._steps = (
-                workers.run_streams(self._recipe, self._position, self._worker_count)
-                if self._worker_count
-                else run_streams(self._recipe, self._position)
-            )
-        try:
-            step = next(self._steps)
-        except BaseException:
-            self.close()  # The position has not moved, so another call tries the same batch again.
-            raise
-        schedule = self._position.schedule
-        moved = {stream: bookmark for stream, (_, bookmark) in step.items()}
-        self._position = Position(schedule.after(1), {**self._position.bookmarks, **moved})
-        return np.stack([step[schedule.stream_of(row)][0][row % schedule.depth] for row in self._rows])
+    def _run(self, position: Position) -> Generator[Step, None, None]:
+        if self._worker_count:
+            return workers.run_streams(self._recipe, position, self._worker_count)
+        return streams.run_streams(self._recipe, position)
 
-    def get_state(self) -> Any:
-        return self._position
-
-    def set_state(self, state: Any) -> None:
-        self.close()
-        self._position = state
-
-    def close(self) -> None:
-        if self._steps is not None:
-            self._steps.close()
-            self._steps = None
+    def _stack(self, rows: list[np.ndarray]) -> np.ndarray:
+        return np.stack(rows)

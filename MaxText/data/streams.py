@@ -1,7 +1,7 @@
-"""Logical streams: each mixes, shuffles and packs its own share of the documents into rows.
+"""The trainer's streams: each mixes, shuffles and packs its own share of the documents into rows.
 
-A run has a fixed number of streams. What a stream yields is a pure function of the recipe and of its
-bookmark, so it does not matter which host, process or thread runs it.
+What a stream yields is a pure function of the recipe and of its bookmark, so it does not matter which host,
+process or thread runs it.
 """
 
 import bisect
@@ -10,13 +10,15 @@ import dataclasses
 import itertools
 import math
 import zlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator
 from typing import NamedTuple
 
 import grain
 import numpy as np
 
 from .sources import Source
+from .streaming.host_rows import Step, take_turns
+from .streaming.schedule import Position
 
 FIELDS = ("inputs", "targets", "inputs_position", "inputs_segmentation")
 
@@ -47,60 +49,6 @@ class Bookmark(NamedTuple):
     documents: int = 0  # How many it has finished, which drives the mixing.
     source: int = 0  # The source of a document that goes on in the next row,
     offset: int = 0  # and how many of its targets are already out; 0 if there is none.
-
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """Which stream fills which row of a batch.
-
-    A batch larger than the number of streams takes several neighbouring rows from each. A smaller one
-    takes one row from the next few, starting at `turn`.
-    """
-
-    streams: int
-    rows: int
-    turn: int = 0
-
-    @property
-    def is_even(self) -> bool:
-        """Whether each stream stays with the same rows, and so with the same hosts, at every step."""
-        return self.rows % self.streams == 0 or self.streams % self.rows == 0
-
-    @property
-    def depth(self) -> int:
-        """How many rows a stream gives to a batch in which it takes part."""
-        return max(1, self.rows // self.streams)
-
-    @property
-    def period(self) -> int:
-        """How many batches it takes to hear from every stream."""
-        return max(1, self.streams // self.rows)
-
-    def stream_of(self, row: int) -> int:
-        return (self.turn + row // self.depth) % self.streams
-
-    def after(self, batches: int) -> "Schedule":
-        return dataclasses.replace(self, turn=(self.turn + batches * self.rows) % self.streams)
-
-    def streams_behind(self, rows: Iterable[int]) -> list[int]:
-        """Every stream that ever fills one of these rows."""
-        firsts = {self.stream_of(row) for row in rows}
-        return sorted((first + i * self.rows) % self.streams for first in firsts for i in range(self.period))
-
-
-@dataclasses.dataclass(frozen=True)
-class Position:
-    """The schedule of the next batch, and the bookmarks of some streams."""
-
-    schedule: Schedule
-    bookmarks: Mapping[int, Bookmark]
-
-    def __deepcopy__(self, memo: object) -> "Position":
-        return self  # Grain's prefetcher copies the state after every batch.
-
-
-# By stream: its rows in one batch, and where it is after them.
-Step = dict[int, tuple[np.ndarray, Bookmark]]
 
 
 def shuffled(index: int, count: int, seed: int) -> int:
@@ -221,10 +169,7 @@ class Stream:
 
 def run_streams(recipe: Recipe, position: Position) -> Generator[Step, None, None]:
     """Runs the streams of `position`, without end."""
-    schedule = position.schedule
-    streams = {n: Stream(recipe, n, schedule.streams, mark) for n, mark in position.bookmarks.items()}
+    count = position.schedule.streams
     with contextlib.closing(recipe):
-        while True:
-            due = {n: s for n, s in streams.items() if (n - schedule.turn) % schedule.streams < schedule.rows}
-            yield {n: (stream.take(schedule.depth), stream.bookmark) for n, stream in due.items()}
-            schedule = schedule.after(1)
+        streams = {n: Stream(recipe, n, count, mark) for n, mark in position.bookmarks.items()}
+        yield from take_turns(streams, position.schedule)

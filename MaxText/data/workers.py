@@ -25,7 +25,9 @@ import numpy as np
 
 from ..runtime import errors
 from . import sources, streams
-from .streams import FIELDS, Bookmark, Position, Recipe, Schedule, Step
+from .streaming.host_rows import Step
+from .streaming.schedule import Position, Schedule
+from .streams import FIELDS, Bookmark, Recipe
 
 # The signals are ignored before the slow imports; the parent's search path makes them find the same code.
 _BOOTSTRAP = f"""

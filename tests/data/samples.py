@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jax
 import numpy as np
@@ -112,3 +113,9 @@ def one_pass(open_batches, files, **flags):
 
 def as_bytes(documents):
     return [token for text in documents for token in (*text.encode(), EOS)]
+
+
+def lines_of_every_process(results):
+    assert [result.returncode for result in results] == [0] * len(results), results
+    (lines,) = {tuple(re.findall(r"^batch .*", result.stdout, re.MULTILINE)) for result in results}
+    return list(lines)

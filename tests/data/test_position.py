@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import shutil
 
 import pytest
@@ -161,6 +162,27 @@ def test_new_weights_are_announced_and_each_source_continues(open_batches, tmp_p
         states = stored(batches)
     assert seen == samples.as_bytes("abABcdCD")
     assert "weights were [1.0, 0.0] and are now [0.0, 1.0]" in log.text
+
+
+@pytest.mark.parametrize("order", ["{old},1;{new},3", "{new},3;{old},1"])
+def test_an_added_source_begins_and_the_others_go_on_in_mid_document(open_batches, tmp_path, log, order):
+    old, new = ["abcdefghij" * 3, "klm", "nopqrs" * 4] * 3, ["ABC", "DEFGHI" * 5, "JK"] * 2
+    files = {
+        name: samples.write_text(tmp_path / f"{name}.txt", t) for name, t in [("old", old), ("new", new)]
+    }
+    first = open_batches(files["old"], num_epoch=1)
+    seen = samples.targets([next(first)])
+    assert any(offset for _, _, offset, _ in first.get_state()["bookmarks"].values())
+    mixed = open_batches(order.format(**files), num_epoch=1)
+    mixed.set_states(stored(first))
+    seen += samples.targets([next(mixed)])
+    assert re.search(r"new\.txt \(6 records, \w+\) is new, and is read from its start", log.text)
+
+    reordered = open_batches(";".join(reversed(order.format(**files).split(";"))), num_epoch=1)
+    reordered.set_states(stored(mixed))
+    assert sorted(seen + samples.targets(reordered)) == sorted(samples.as_bytes(old + new))
+    with pytest.raises(MismatchError, match=r"(?s)new\.txt .* is gone, or has changed.*weight 0 stops"):
+        open_batches(files["old"], num_epoch=1).set_states(stored(mixed))
 
 
 def test_a_position_is_small_and_can_be_described(open_batches, tmp_path):

@@ -3,7 +3,6 @@
 import json
 import os
 import pathlib
-import re
 import signal
 import time
 
@@ -12,8 +11,10 @@ import pytest
 
 from MaxText.runtime.errors import CheckpointError, UsageError
 from tests.data import samples
-from tests.data.samples import digests, stored
+from tests.data.samples import digests, lines_of_every_process, stored
 from tests.support.processes import Job, run_job
+
+pytestmark = pytest.mark.slow
 
 READER = pathlib.Path(__file__).with_name("reader.py")
 
@@ -21,12 +22,6 @@ READER = pathlib.Path(__file__).with_name("reader.py")
 def reader(folder, launch, steps, sharers=1, **flags):
     flags = {"run_name": "x", "max_target_length": 16, "data_cache_dir": folder / "cache", **flags}
     return [READER, folder, launch, steps, sharers, *(f"{key}={value}" for key, value in flags.items())]
-
-
-def lines_of_every_process(results):
-    assert [result.returncode for result in results] == [0] * len(results), results
-    (lines,) = {tuple(re.findall(r"^batch .*", result.stdout, re.MULTILINE)) for result in results}
-    return list(lines)
 
 
 def new_children(before):

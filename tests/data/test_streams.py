@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from MaxText.data import position
 from MaxText.data.rows import Rows
-from MaxText.data.streams import Recipe, Schedule, shuffled
+from MaxText.data.streaming.schedule import Schedule
+from MaxText.data.streams import Recipe, shuffled
 from MaxText.runtime.errors import MismatchError
 
 

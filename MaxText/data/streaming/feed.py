@@ -1,0 +1,109 @@
+"""From the rows of each host to global arrays, prepared ahead of the training step."""
+
+import abc
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import grain
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ...runtime.errors import UsageError
+from .host_rows import HostRows
+from .schedule import Position, Schedule
+
+
+class _Prefetcher(grain.experimental.ThreadPrefetchDatasetIterator):
+    def __del__(self) -> None:
+        """Grain closes here, which prints a traceback once Python is shutting down. We close sooner."""
+
+
+class Feed(abc.ABC):
+    """An iterator of global batches whose position any number of processes can continue.
+
+    Every process must take every batch. Nothing runs before the first one is asked for.
+    """
+
+    _position: Position
+    """After the last batch that was handed out, however far the prefetcher has run ahead."""
+
+    def __init__(self, sharding: NamedSharding, schedule: Schedule, prefetch: int) -> None:
+        if not schedule.is_even:
+            raise UsageError(
+                f"The global batch is {schedule.rows}, but {schedule.even_sizes}. "
+                "Change the batch or the number of data streams."
+            )
+        self._sharding, self._global_batch, self._prefetch = sharding, schedule.rows, prefetch
+        try:
+            indices = self._sharding_for(1).addressable_devices_indices_map((schedule.rows,)).values()
+        except ValueError as error:
+            raise UsageError(f"A batch of {schedule.rows} rows cannot be sharded so: {error}") from None
+        self._rows = sorted({row for index in indices if index for row in range(schedule.rows)[index[0]]})
+        self._close: Any = lambda: None
+
+    @abc.abstractmethod
+    def __next__(self) -> Any: ...
+
+    @abc.abstractmethod
+    def set_states(self, states: Sequence[Any]) -> None:
+        """Continues from the states of all the processes that saved, however many they were."""
+
+    def set_state(self, state: Any) -> None:
+        """Continues from one process's state, which must cover the streams that this process needs."""
+        self.set_states([state])
+
+    def close(self) -> None:
+        """Ends the thread and whatever the streams hold open. `get_state` still answers."""
+        self._close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, rows: HostRows) -> None:
+        self.close()
+        self._position, self._prefetcher = rows.get_state(), _Prefetcher(rows, self._prefetch)
+        self._close = weakref.finalize(self, self._prefetcher.close)
+
+    def _take(self) -> Any:
+        rows = next(self._prefetcher)
+        self._position = self._prefetcher.get_state()
+        return rows
+
+    def _to_devices(self, rows: np.ndarray) -> jax.Array:
+        """The global array of which `rows` are this host's."""
+
+        def shard(index: Any) -> np.ndarray:
+            wanted = range(self._global_batch)[index[0]]
+            first = self._rows.index(wanted.start)
+            return rows[first : first + len(wanted), *index[1:]]
+
+        shape = (self._global_batch, *rows.shape[1:])
+        return jax.make_array_from_callback(shape, self._sharding_for(rows.ndim), shard)
+
+    def _range_over_hosts(self, value: int) -> tuple[int, int]:
+        """The least and the greatest of the hosts' values, which are int32. It waits for the devices."""
+        if self._sharding.is_fully_addressable:
+            return value, value
+        # One for each device, since hosts that hold the same rows may differ too.
+        mesh = self._sharding.mesh
+        each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        values = jax.make_array_from_callback((mesh.size,), each, lambda _: np.full(1, value, np.int32))
+        least, greatest = _extremes(values)
+        return int(least), int(greatest)
+
+    def _sharding_for(self, rank: int) -> NamedSharding:
+        spec = self._sharding.spec
+        return self._sharding if len(spec) <= rank else self._sharding.update(spec=tuple(spec)[:rank])
+
+
+@jax.jit
+def _extremes(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return values.min(), values.max()
