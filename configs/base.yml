@@ -27,6 +27,9 @@ checkpoint_period: 10_000
 checkpoint_period_seconds: None
 # Start the next save as soon as the last one has finished.
 enable_continuous_checkpointing: false
+# A periodic save that comes due while the last one still runs is put off until that has finished, with a warning.
+# Off: training waits. The steps that checkpoint_keep_period keeps are never put off.
+checkpoint_put_off_when_busy: false
 # Save after step 0, so that broken storage shows at once.
 save_checkpoint_on_start: true
 # Save after the last step.
@@ -73,6 +76,9 @@ checkpoint_storage_device_host_concurrent_gb: 8.0
 checkpoint_storage_use_ocdbt: true
 # Compress chunks with zstd. Weights shrink little, so this pays only on slow or costly storage.
 checkpoint_compression: false
+# Do not write again the arrays that an earlier step of the run holds, such as frozen ones. A step stays complete:
+# it takes those files by a hard link on a disk, and by a copy on the server in a bucket.
+checkpoint_reuse_unchanged: false
 # Give up on a save or a restore after this long without progress.
 checkpoint_timeout_seconds: 600.0
 # Copy the state on the device, where memory allows, so that a save pauses training for one device copy.

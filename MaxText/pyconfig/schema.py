@@ -36,6 +36,7 @@ class Config:
     checkpoint_period: CountOrZero
     checkpoint_period_seconds: Positive | None
     enable_continuous_checkpointing: bool
+    checkpoint_put_off_when_busy: bool
     save_checkpoint_on_start: bool
     save_checkpoint_on_completion: bool
     enable_autocheckpoint: bool
@@ -59,6 +60,7 @@ class Config:
     checkpoint_storage_device_host_concurrent_gb: Positive | None
     checkpoint_storage_use_ocdbt: bool
     checkpoint_compression: bool
+    checkpoint_reuse_unchanged: bool
     checkpoint_timeout_seconds: Positive
     checkpoint_device_snapshot: bool
 
