@@ -10,5 +10,6 @@ Orbax's arguments into our items.
 
 from .v0 import CheckpointManager
 from .v1 import Checkpointer
+from .v1_loading import load, load_checkpointables
 
-__all__ = ["CheckpointManager", "Checkpointer"]
+__all__ = ["CheckpointManager", "Checkpointer", "load", "load_checkpointables"]

@@ -14,7 +14,7 @@ class MismatchError(errors.MismatchError, ValueError):
     pass
 
 
-_BOTH = {errors.UsageError: UsageError, errors.MismatchError: MismatchError}
+_BOTH: dict[type, type[Exception]] = {errors.UsageError: UsageError, errors.MismatchError: MismatchError}
 
 
 def refuse(**given: object) -> None:

@@ -59,7 +59,7 @@ class Handled:
 
 @dataclasses.dataclass(frozen=True)
 class Checkpointable:
-    """An item for a v1 handler. Each of its calls has a part that blocks, and returns the part that need not."""
+    """An item for a v1 handler. Each of its calls does what must block, and returns the rest."""
 
     handler: Any
     value: Any

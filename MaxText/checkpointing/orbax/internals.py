@@ -5,6 +5,7 @@ from typing import Any
 from orbax.checkpoint import checkpoint_manager
 from orbax.checkpoint._src.asyncio_utils import run_sync
 from orbax.checkpoint._src.handlers.checkpoint_handler import default_typestr
+from orbax.checkpoint._src.metadata.tree import TreeMetadata
 from orbax.checkpoint.experimental.v1._src.context.context import get_context
 from orbax.checkpoint.experimental.v1._src.handlers.registration import (
     resolve_handler_for_load,
@@ -17,6 +18,7 @@ from orbax.checkpoint.experimental.v1._src.training import checkpointer
 
 __all__ = [
     "StatefulCheckpointableHandler",
+    "TreeMetadata",
     "default_typestr",
     "get_context",
     "resolve_handler_for_load",

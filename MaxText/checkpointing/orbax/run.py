@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import datetime
 import json
 import operator
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,7 +18,6 @@ from ...runtime.log import logger
 from ...runtime.storage import Location, PathLike, locate
 from ..directory import lease
 from ..directory.listing import StepNames
-from ..directory.step_info import StepInfo
 from ..format.checkpoint import Checkpoint
 from ..format.manifest import Item, ItemKind
 from ..manager.lane import Event
@@ -30,14 +28,13 @@ from ..restoring.step_reader import Restored
 from ..saving.items import Declared, as_json
 from ..tiers.conventions import Conventions
 from ..tiers.durable import DurableSteps
-from ..tiers.retention import Candidate
 from .errors import UsageError, as_orbax_raises, refuse
+from .policies import Info, Policies, info_now, info_of
 
 METRICS = "metrics"
 """The name of the item that holds a step's metrics, and of its file."""
 Receivers = Callable[[Checkpoint], Mapping[str, Any]]
 
-_Info = ocp.checkpoint_manager.CheckpointInfo
 _ROOT_METADATA, _OLD_ROOT_METADATA = "metadata/_ROOT_METADATA", "metadata/metadata"
 
 
@@ -53,22 +50,28 @@ class Run:
         metadata: Mapping[str, Any] | None,
         on_entry: Any,
     ) -> None:
-        """`options` are Orbax's, with both policies and the name format set. `on_entry` is its logger."""
+        """`options` are Orbax's, with the name format set; a policy that is None leaves that to the flags.
+
+        `on_entry` is Orbax's logger.
+        """
         _refuse_what_cannot_be_honoured(options)
         self.location, self._options, self._logger = locate(directory), options, on_entry
         self._metadata = as_json("metadata", metadata)
+        self._policies = Policies(
+            options.save_decision_policy, options.preservation_policy, _merged(options, flags)
+        )
         self._conventions = Conventions(
             names=_step_names(options.step_name_format),
-            keep=self._keep,
+            keep=self._policies.keep,
             layout="orbax",
             trash=self._trash(),
             any_order=True,
         )
-        self.flags = _merged(options, flags)
+        self.flags = self._policies.flags_for_manager
         self._channel = Channel(self.flags.checkpoint_timeout_seconds)
         self._listing = DurableSteps(self.location, self._conventions)
         self._manager: CheckpointManager | None = None
-        self._in_flight: _Info | None = None
+        self._in_flight: Info | None = None
         if options.create and not options.read_only:
             self.location.make_folder()
         self.reload()
@@ -108,7 +111,7 @@ class Run:
         """Lists the folder on this process alone. As in Orbax, a step that is being saved is among them."""
         self._listing.look()
         found = self._listing.infos()
-        infos = {step: _as_orbax(step, info) for step, info in found.items()}
+        infos = {step: info_of(step, info) for step, info in found.items()}
         self._foreign = {step for step, info in found.items() if not info.ours}
         self._names = self._listing.steps
         if self._in_flight and self.manager.is_saving:
@@ -120,17 +123,6 @@ class Run:
 
     def folder(self, step: int) -> Location:
         return self.location / self._names.get(step, self._conventions.names.of(step))
-
-    def _kept(self, infos: Sequence[_Info]) -> set[int]:
-        policy, context = self._options.preservation_policy, ocp.checkpoint_managers.PreservationContext()
-        verdicts = policy.should_preserve(list(infos), context=context)
-        return {info.step for info, kept in zip(infos, verdicts, strict=True) if kept}
-
-    def _keep(self, candidates: Sequence[Candidate]) -> set[int]:
-        """A step too damaged to say when and with which metrics it was saved is not judged."""
-        known = {each.step: info for each in candidates if (info := each.info()).ours or not each.ours}
-        unknown = {each.step for each in candidates} - known.keys()
-        return unknown | self._kept([_as_orbax(step, info) for step, info in known.items()])
 
     def root_metadata(self) -> dict[str, Any]:
         for path in (_ROOT_METADATA, _OLD_ROOT_METADATA):
@@ -162,23 +154,20 @@ class Run:
             multiprocessing_options=self._options.multiprocessing_options,
             cancel_in_progress_save=lambda: None,  # it is waited for instead
         )
-        now = _Info(step, datetime.datetime.now(datetime.UTC), None)
-        return bool(
-            self._options.save_decision_policy.should_save(now, previous_steps=before, context=context)
-        )
+        return self._policies.say_save(step, before, context)
 
     def flags_say_save(self, step: int) -> bool:
-        """For the local tier, the clock or a signal."""
+        """For a period of theirs, the clock or a signal."""
         with self._saving_may_fail():
             return self.manager.should_save(step) and step > max(self.steps(), default=-1)
 
     def save(
         self, step: int, items: dict[str, Any], durably: bool, metrics: Any, custom_metadata: Any
     ) -> Future[None] | None:
-        """Without `durably`, it saves only where the flags ask for it. Returns the save to the run's folder."""
-        started, info = time.time(), _Info(step, datetime.datetime.now(datetime.UTC), metrics)
+        """Without `durably`, it saves only where the flags ask. Returns the save to the run's folder."""
+        started, info = time.time(), info_now(step, metrics)
         infos = sorted([*self.infos, info], key=operator.attrgetter("step"))
-        staying = self._kept(infos) | self._foreign  # first, so that a policy that fails does so here
+        staying = self._policies.kept(infos) | self._foreign  # first, so that a policy fails here
         with self._saving_may_fail():
             manager = self._open(to_write=True)
             if not manager.save(step, None, None, metrics, custom_metadata, force=durably, items=items):
@@ -265,7 +254,7 @@ class Run:
 
     def _clear_the_way(self, damaged: int) -> str:
         """The program has asked for this step, and must not get another. Its next start may."""
-        *older, newest = self.steps() or [None]
+        *older, newest = self.steps() or [-1]
         if damaged != newest or not older or self._options.read_only or not self.flags.checkpoint_fallback:
             return ""
 
@@ -275,8 +264,8 @@ class Run:
 
         if self._channel.lead(f"looking at {self.location}", is_anothers):
             return (
-                f"It was left in place, since another job has written here within {lease.EXPIRY_SECONDS:.0f} s. "
-                "A later start will set it aside."
+                f"It was left in place, since another job has written here within "
+                f"{lease.EXPIRY_SECONDS:.0f} s. A later start will set it aside."
             )
         moved = self._open(to_write=True).set_aside(damaged)
         logger.warning("The damaged step %d was set aside as %s.", damaged, moved)
@@ -285,10 +274,6 @@ class Run:
 
 def metrics_item(metrics: Any, handler: str) -> dict[str, Declared]:
     return {METRICS: Declared(Item(ItemKind.JSON, handler), metrics, METRICS)}
-
-
-def _as_orbax(step: int, info: StepInfo) -> _Info:
-    return _Info(step, datetime.datetime.fromtimestamp(info.time or 0, datetime.UTC), info.metrics)
 
 
 def _step_names(name_format: Any) -> StepNames:
@@ -314,15 +299,7 @@ def _refuse_what_cannot_be_honoured(options: Any) -> None:
 
 
 def _merged(options: Any, flags: Options | None) -> Options:
-    """Orbax's policies say which steps are saved and kept."""
     timeout = (options.async_options or ocp.AsyncOptions()).timeout_secs
     flags = flags or Options(enable_autocheckpoint=False, checkpoint_timeout_seconds=timeout)
-    return dataclasses.replace(
-        flags,
-        async_checkpointing=options.enable_async_checkpointing and flags.async_checkpointing,
-        checkpoint_period=0,
-        save_checkpoint_on_start=False,
-        max_num_checkpoints_to_keep=None,
-        checkpoint_keep_period=None,
-        checkpoint_keep_best=None,
-    )
+    in_background = options.enable_async_checkpointing and flags.async_checkpointing
+    return dataclasses.replace(flags, async_checkpointing=in_background)

@@ -15,6 +15,7 @@ from ..arrays.tree import Kind, Leaf
 from ..format.checkpoint import Checkpoint
 from ..restoring import template
 from ..restoring.step_reader import Adaptation
+from . import internals
 from .errors import MismatchError
 
 _NUMBERS = (bool, int, float, complex)
@@ -79,14 +80,14 @@ class Reading:
                 raise MismatchError(f"{source.folder(item)} has no leaf {name}, which the target asks for.")
         if not self.partial and (extra := _unread(stored, wanted.keys() | skipped)):
             raise MismatchError(
-                f"{source.folder(item)} has {len(extra)} leaves that the target lacks, such as {extra[0]}. To "
-                "leave them unread, ask for a partial restore."
+                f"{source.folder(item)} has {len(extra)} leaves that the target lacks, such as {extra[0]}. "
+                "To leave them unread, ask for a partial restore."
             )
 
         def finish(read: dict[str, Any]) -> Any:
             found = {name: _as_asked(read[name], asked) for name, asked in wanted.items()}
             found |= dict.fromkeys(skipped, ocp.PLACEHOLDER)
-            return structure.unflatten(found.get(name_of(path), value) for path, value in entries)
+            return jax.tree.unflatten(structure, [found.get(name_of(path), value) for path, value in entries])
 
         return Adaptation(wanted or {"nothing": None}, finish, partial=True)
 
@@ -117,7 +118,7 @@ class Reading:
 
 
 def _plain_tree(target: Any) -> Any:
-    return target.tree if isinstance(target, ocp.metadata.tree.TreeMetadata) else target
+    return target.tree if isinstance(target, internals.TreeMetadata) else target
 
 
 def _unread(stored: dict[str, Leaf], named: set[str]) -> list[str]:

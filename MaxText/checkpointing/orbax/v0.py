@@ -33,7 +33,7 @@ class CheckpointManager:
 
     Args:
         flags: ours, for what Orbax has no option for: the local tier, saving on SIGTERM, the restore mode.
-            Those that say which steps to save by number, and which to keep, are ignored.
+            Those that say which steps to save by number, and which to keep, count only without `options`.
 
     Raises:
         UsageError: an option cannot be honoured, or the folder holds what only looks like a checkpoint.
@@ -52,7 +52,10 @@ class CheckpointManager:
         *,
         flags: Options | None = None,
     ) -> None:
+        by_flags = options is None and flags is not None
         self._options = options = _completed(options or ocp.CheckpointManagerOptions())
+        if by_flags:
+            options.save_decision_policy = options.preservation_policy = None
         if checkpointers is not None:
             several = isinstance(checkpointers, Mapping)
             each = checkpointers if several else {DEFAULT: checkpointers}

@@ -23,7 +23,7 @@ _STATE = "state"
 
 
 class Checkpointer:
-    """Orbax's v1 `training.Checkpointer`, with our checksums, votes and speed. Each resumes the other's folder.
+    """Orbax's v1 `Checkpointer`, with our checksums, votes and speed. Each resumes the other's folder.
 
         with Checkpointer("runs/demo", save_decision_policy=FixedIntervalPolicy(100)) as checkpointer:
             checkpointer.save_async(step, state)
@@ -34,7 +34,7 @@ class Checkpointer:
 
     Args:
         flags: ours, for what Orbax has no option for: the local tier, saving on SIGTERM, the restore mode.
-            Those that say which steps to save by number, and which to keep, are ignored.
+            Those that say which steps to save by number, or which to keep, count where no policy is given.
 
     Raises:
         UsageError: an option cannot be honoured, or the folder holds what only looks like a checkpoint.
@@ -56,10 +56,13 @@ class Checkpointer:
     ) -> None:
         self._context = context = ocp.v1.Context(context or internals.get_context())
         v1_items.check(context)
-        saving = save_decision_policy or training.save_decision_policies.ContinuousCheckpointingPolicy()
+        saving, keeping = save_decision_policy, preservation_policy
+        if flags is None:
+            saving = saving or training.save_decision_policies.ContinuousCheckpointingPolicy()
+            keeping = keeping or internals.v1_keep_policy(saving)
         options = ocp.CheckpointManagerOptions(
             save_decision_policy=saving,
-            preservation_policy=preservation_policy or internals.v1_keep_policy(saving),
+            preservation_policy=keeping,
             step_name_format=step_name_format or ocp.step.standard_name_format(),
             todelete_full_path=context.deletion.gcs_deletion_options.todelete_full_path,
             async_options=context.asynchronous.v0(),
@@ -117,8 +120,8 @@ class Checkpointer:
     def reached_preemption(self, step: int) -> bool:
         """Whether all processes should stop after `step`.
 
-        With `flags.enable_autocheckpoint` that is after a SIGTERM to any of them, and a save of `step` is then
-        due. Otherwise JAX's preemption service decides, as it does for Orbax.
+        With `flags.enable_autocheckpoint` that is after a SIGTERM to any of them, and a save of `step` is
+        then due. Otherwise JAX's preemption service decides, as it does for Orbax.
         """
         return self._run.reached_preemption(_number(step))
 
@@ -160,7 +163,7 @@ class Checkpointer:
         if exists:
             run.delete(step)
         saved = run.save(step, items, durably, metrics, custom_metadata)
-        return saved and Response(saved, True)
+        return None if saved is None else Response(saved, True)
 
     def is_saving_in_progress(self) -> bool:
         return self._run.manager.is_saving
@@ -189,7 +192,8 @@ class Checkpointer:
             step, loaded = checkpointer.resume({"state": state}) or (-1, {"state": state})
 
         Args:
-            abstract_checkpointables: as for `load_checkpointables`.
+            abstract_checkpointables: as for `load_checkpointables`, or a function that makes them from the
+                `Checkpoint` that is about to be tried.
 
         Returns:
             The step's number and its checkpointables; None only if nothing was ever saved.

@@ -58,8 +58,9 @@ def _declared(name: str, value: Any, context: Any) -> Declared:
     return Declared(Item(ItemKind.TREE, handlers.name_of(handler)), value)
 
 
-def to_load(abstract: Mapping[str, Any] | None, source: Checkpoint, context: Any) -> dict[str, Any]:
-    """What our manager takes for each item."""
+def to_load(abstract: Any, source: Checkpoint, context: Any) -> dict[str, Any]:
+    """What our manager takes for each item. `abstract` is a dict, None, or a function of `source` to one."""
+    abstract = abstract(source) if callable(abstract) else abstract
     wanted = abstract or dict.fromkeys(name for name in source.items if name != METRICS)
     if missing := [name for name in wanted if name not in source.items]:
         raise KeyError(

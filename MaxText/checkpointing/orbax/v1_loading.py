@@ -1,0 +1,91 @@
+"""The stand-ins for `ocp.v1.load` and `ocp.v1.load_checkpointables`, which read one checkpoint by path."""
+
+import dataclasses
+from typing import Any
+
+from ...runtime.agreement import Channel
+from ...runtime.errors import UsageError
+from ...runtime.log import logger
+from ...runtime.storage import PathLike, locate
+from ..directory.finding import find, naming_damage, open_folder
+from ..format.checkpoint import Checkpoint
+from ..options import Options
+from ..restoring.array_reader import check_mode
+from ..restoring.matching import Surgery
+from ..restoring.step_reader import Request, restore
+from . import internals, v1_items
+from .errors import as_orbax_raises
+
+_AUTO = "AUTO"
+
+
+def load(
+    path: PathLike,
+    abstract_state: Any = None,
+    *,
+    checkpointable_name: str | None = _AUTO,
+    flags: Options | None = None,
+) -> Any:
+    """Reads one tree, under the active `ocp.v1.Context`. All processes must call it.
+
+        params = load("runs/demo/400", abstract_params, checkpointable_name="params")
+
+    Args:
+        path: a step, or the folder of a tree.
+        abstract_state: the structure, types and shardings to return; None for the stored ones.
+        checkpointable_name: which of the step's trees. By default its state, or its only tree.
+        flags: ours, for the restore mode, the memory cap and the time-out.
+
+    Returns:
+        The tree.
+
+    Raises:
+        UsageError: there is no such checkpoint.
+        MismatchError: it does not fit.
+        DamageError: it is damaged.
+    """
+
+    def wanted(source: Checkpoint) -> dict[str, Any]:
+        name = source.state_item if checkpointable_name in (_AUTO, None) else checkpointable_name
+        if name is None:
+            raise UsageError(f"{source.location} holds no tree; it has {', '.join(source.items)}.")
+        return {name: abstract_state}
+
+    (state,) = load_checkpointables(path, wanted, flags=flags).values()
+    return state
+
+
+def load_checkpointables(
+    path: PathLike, abstract_checkpointables: Any = None, *, flags: Options | None = None
+) -> dict[str, Any]:
+    """As `load`, for several of a step's checkpointables.
+
+    Args:
+        path: a step.
+        abstract_checkpointables: what to read, by name; None for all; or a function that makes such a dict
+            from the `Checkpoint`.
+        flags: as for `load`.
+
+    Returns:
+        The checkpointables, by name.
+
+    Raises:
+        KeyError: the step lacks one of them.
+        UsageError, MismatchError, DamageError: as for `load`.
+    """
+    v1_items.check(context := internals.get_context())
+    flags = flags or Options()
+    if context.array.loading.use_load_and_broadcast and flags.checkpoint_restore_mode == "direct":
+        flags = dataclasses.replace(flags, checkpoint_restore_mode="single_slice")
+    request = Request(
+        items=lambda source: v1_items.to_load(abstract_checkpointables, source, context),
+        surgery=Surgery(cast=True),
+        wants_state=False,
+    )
+    with as_orbax_raises():
+        check_mode(flags, channel := Channel(flags.checkpoint_timeout_seconds))
+        location = locate(channel.lead(f"looking for {path}", lambda _: str(find(path))))
+        with naming_damage(location):
+            restored = restore(channel, lambda: open_folder(location), request, flags, str(location))
+    logger.info("Loaded %s (%s).", location, restored.summary())
+    return restored.items
