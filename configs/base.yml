@@ -45,7 +45,8 @@ max_num_checkpoints_to_keep: None
 checkpoint_keep_period: None
 # This many of the best steps, by the next two flags.
 checkpoint_keep_best: None
-# The metric that ranks steps: loss, or a key of metrics_file, such as eval/avg_loss. min or max is best.
+# The metric that ranks steps: loss, or a learning/ or eval/ key of metrics_file. With eval/avg_loss, evaluations
+# fall on the multiples of eval_interval and on the last step, and each evaluated step is saved. min or max is best.
 checkpoint_best_metric: loss
 checkpoint_best_mode: min
 
@@ -110,13 +111,13 @@ dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_tensor_parallelism: 1
 # Compiled programs are kept here, which shortens restarts. Only process 0 writes, so several hosts need a
-# shared folder, such as "{checkpoint_dir}/_jax_cache". Empty: off. A job of several CPU processes does
-# without, since JAX cannot share its programs.
+# shared folder, such as "{checkpoint_dir}/_jax_cache". GPU hosts that do not share it do without, as do
+# several CPU processes. Empty: off.
 jax_cache_dir: ~/.cache/maxtext/jax
 # Seconds to wait for all processes to join the job.
 jax_distributed_initialization_timeout: 300
-# A process that is silent for this long counts as dead.
-jax_heartbeat_timeout_seconds: 20
+# A process that is silent for this long counts as dead. This is JAX's default; a small job can use less.
+jax_heartbeat_timeout_seconds: 100
 
 # ---- Data ------------------------------------------------------------------------------------------------
 
@@ -140,6 +141,9 @@ tokenize_train_data: true
 tokenizer_type: bytes
 # The huggingface or sentencepiece tokenizer's file, or the folder that holds it.
 tokenizer_path: ""
+# Begin and end each document with the tokens that the tokenizer declares. Token ids in a file get neither.
+add_bos: true
+add_eos: true
 # Fill each row with several documents. Attention and the loss respect their borders.
 packing: true
 # Passes over the data. None: no end.
@@ -236,6 +240,9 @@ adam_weight_decay: 0.1
 gradient_clipping_threshold: 1.0
 # Microbatches in a step. The result equals that of the unsplit batch.
 gradient_accumulation_steps: 1
+# Regular expressions for the parameters to train, such as [self_attention, "decoder_norm/scale"], searched for in
+# paths like params/decoder/layers/mlp/wo/kernel. The others are frozen and get no optimizer state. Empty: all.
+trainable_parameters_mask: []
 # Chooses the initial parameters, which do not depend on the mesh.
 init_weights_seed: 0
 
@@ -245,6 +252,9 @@ init_weights_seed: 0
 eval_interval: -1
 # Batches in an evaluation, at most. -1: all of grain_eval_files.
 eval_steps: 10
+# Evaluate load_parameters_path (or load_full_state_path, or else the run's newest step) once, print the loss and
+# leave. Nothing is trained or written, and a job that is running in the folder goes on.
+eval_only: false
 # A JSON Lines file with a line for each step and each checkpoint event. Empty: none.
 metrics_file: ""
 # Write TensorBoard summaries.

@@ -37,7 +37,8 @@ def _value(setting: Setting) -> Any:
 
 
 def _checkpoint_contradictions(config: Config) -> Iterator[Contradiction]:
-    if config.enable_checkpointing and not (config.run_name or config.checkpoint_dir):
+    evaluates_a_path = config.eval_only and (config.load_parameters_path or config.load_full_state_path)
+    if config.enable_checkpointing and not (config.run_name or config.checkpoint_dir or evaluates_a_path):
         yield (
             "Set run_name or checkpoint_dir, so that a restart finds this run's checkpoints.",
             ["run_name", "checkpoint_dir"],
@@ -78,20 +79,21 @@ def _data_contradictions(config: Config) -> Iterator[Contradiction]:
             "The global batch must split into equal microbatches.",
             ["global_batch_size", "gradient_accumulation_steps"],
         )
+    evaluates = "eval_only" if config.eval_only else "eval_interval" if config.eval_interval > 0 else ""
     if config.dataset_type == "synthetic":
-        if config.eval_interval > 0 and config.eval_steps == -1:
+        if evaluates and config.eval_steps == -1:
             yield "Synthetic data has no end, so evaluation needs a length.", ["dataset_type", "eval_steps"]
         if config.num_epoch:
             yield "Synthetic data has no end, and so no epochs.", ["dataset_type", "num_epoch"]
         return
-    if not config.grain_train_files:
+    if not (config.grain_train_files or config.eval_only):
         yield (
             "There is no data to train on. Set grain_train_files (builtin:pydoc_train is a sample of "
             "English), or dataset_type=synthetic.",
             ["dataset_type", "grain_train_files"],
         )
-    if config.eval_interval > 0 and not config.grain_eval_files:
-        yield "There is no data to evaluate on.", ["eval_interval", "grain_eval_files"]
+    if evaluates and not config.grain_eval_files:
+        yield "There is no data to evaluate on.", [evaluates, "grain_eval_files"]
     if not config.tokenize_train_data:
         return
     if (config.tokenizer_type == "bytes") == bool(config.tokenizer_path):

@@ -5,7 +5,7 @@ import math
 from typing import Annotated, Any, Literal, get_type_hints
 
 from ..runtime.errors import UsageError
-from .values import Range, single_column, supported_path
+from .values import Range, regular_expressions, single_column, supported_path
 
 Count = Annotated[int, Range(at_least=1)]
 CountOrZero = Annotated[int, Range(at_least=0)]
@@ -93,6 +93,8 @@ class Config:
     tokenize_train_data: bool
     tokenizer_type: Literal["bytes", "huggingface", "sentencepiece"]
     tokenizer_path: Path
+    add_bos: bool
+    add_eos: bool
     packing: bool
     num_epoch: Count | None
     enable_data_shuffling: bool
@@ -142,11 +144,13 @@ class Config:
     adam_weight_decay: NonNegative
     gradient_clipping_threshold: NonNegative
     gradient_accumulation_steps: Count
+    trainable_parameters_mask: Annotated[tuple[str, ...], regular_expressions]
     init_weights_seed: Seed
 
     # Evaluation and metrics
     eval_interval: Annotated[int, Range(at_least=0, special=-1)]
     eval_steps: CountOrAuto
+    eval_only: bool
     metrics_file: Path
     enable_tensorboard: bool
     tensorboard_dir: Path
@@ -165,7 +169,8 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         """Every flag's value, ready for JSON."""
-        return dataclasses.asdict(self)
+        values = dataclasses.asdict(self)
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
 
 FLAGS: dict[str, Any] = get_type_hints(Config, include_extras=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import pathlib
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -139,8 +140,8 @@ def _from_nodes(key_node: yaml.Node, node: yaml.Node, origin: str) -> Setting:
     key = str(key_node.value)
     if key != "base_config":
         _require_flag(key, origin)
-    if key == "train_data_columns" and isinstance(node, yaml.SequenceNode) and len(node.value) == 1:
-        node = node.value[0]
+    if key in ("train_data_columns", "trainable_parameters_mask") and isinstance(node, yaml.SequenceNode):
+        return Setting(key, json.dumps([str(item.value) for item in node.value], ensure_ascii=False), origin)
     if not isinstance(node, yaml.ScalarNode):
         raise UsageError(
             f"{key} ({origin}) takes one value, not a list or a mapping. Quote text that starts with [ or {{."

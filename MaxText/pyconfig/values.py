@@ -6,8 +6,11 @@ The type decides how text is read, never YAML's guess: `007` is seven as a step 
 import dataclasses
 import decimal
 import math
+import re
 import types
 from typing import Annotated, Any, Literal, get_args, get_origin
+
+import yaml
 
 from ..runtime import storage
 from ..runtime.errors import UsageError
@@ -72,10 +75,19 @@ def supported_path(text: str) -> str:
 
 def single_column(text: str) -> str:
     """A check that also takes MaxText's spelling of one column, `['text']`."""
-    names = [unquote(name) for name in text.removeprefix("[").removesuffix("]").split(",")]
+    names = _texts(text) if text.startswith("[") else text.split(",")
     if len(names) != 1 or not names[0]:
         raise ValueError("It must name exactly one column.")
     return names[0]
+
+
+def regular_expressions(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern} is not a regular expression: {error}.") from None
+    return patterns
 
 
 def unquote(text: str) -> str:
@@ -118,4 +130,17 @@ def _string(text: str) -> str:
     return "" if text in _NOTHING else text
 
 
-_READERS = {bool: _boolean, int: _integer, float: _number, str: _string}
+def _texts(text: str) -> tuple[str, ...]:
+    """A list in brackets, or one item without them."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return () if text in _NOTHING else (text,)
+    try:
+        items = yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        items = None
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise ValueError("It must be a list like ['a', 'b'], with each item in single quotes.")
+    return tuple(items)
+
+
+_READERS = {bool: _boolean, int: _integer, float: _number, str: _string, tuple[str, ...]: _texts}

@@ -72,6 +72,7 @@ def test_a_batch_of_half_a_row_is_refused():
         "dataset_type=synthetic num_epoch=2",
         "grain_train_files=",
         "grain_eval_files=",
+        "eval_only=true grain_eval_files=",
         "tokenizer_type=huggingface",
         "tokenizer_path=tokenizer.json",
         "vocab_size=257",
@@ -103,6 +104,7 @@ def test_a_contradiction_says_where_each_flag_was_set():
         "dataset_type=synthetic vocab_size=16",
         "tokenize_train_data=false vocab_size=16",
         "enable_checkpointing=false load_parameters_path=elsewhere",
+        "eval_only=true load_parameters_path=elsewhere run_name= grain_train_files=",
         "enable_emergency_checkpoint=true local_checkpoint_directory=ram/{process} local_checkpoint_period=5",
     ],
 )

@@ -49,6 +49,9 @@ def configure(request, tmp_path):
         ("metrics_file", "~/metrics.jsonl", "~/metrics.jsonl"),
         ("remat_policy", "None", "none"),
         ("train_data_columns", "['body']", "body"),
+        ("trainable_parameters_mask", r"['.*a\.b', 'c{1,2}', d]", (r".*a\.b", "c{1,2}", "d")),
+        ("trainable_parameters_mask", "mlp/w[io]", ("mlp/w[io]",)),
+        ("trainable_parameters_mask", "[]", ()),
     ],
 )
 def test_the_declared_type_decides_how_text_is_read(configure, key, text, value):
@@ -68,8 +71,9 @@ def test_the_declared_type_decides_how_text_is_read(configure, key, text, value)
         ("max_num_checkpoints_to_keep", "0", "must be at least 1"),
         ("packing", "maybe", "must be true or false"),
         ("checkpoint_restore_mode", "fast", "must be one of direct, single_slice, striped"),
-        ("checkpoint_dir", "s3://bucket/run", "s3:// is not supported"),
+        ("checkpoint_dir", "ftp://host/run", "ftp:// is not supported"),
         ("train_data_columns", "['a','b']", "one"),
+        ("trainable_parameters_mask", "['(a']", "is not a regular expression"),
     ],
 )
 def test_a_bad_value_is_refused_with_its_flag_and_origin(configure, key, text, message):
