@@ -16,6 +16,7 @@ from .rows import Rows
 from .streaming.feed import Feed
 from .streaming.schedule import Position, Schedule
 from .streams import FIELDS, Recipe
+from .tokenizer import Marks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Batches(Feed):
                 return batch
         raise StopIteration
 
+    @property
+    def marks(self) -> Marks:
+        """The ids that open and close a document. Empty if nothing is tokenized."""
+        return self._fingerprint.marks
+
     def get_state(self) -> dict[str, Any]:
         """This process's streams after the last batch handed out, as JSON."""
         return position.encode(self._fingerprint, self._position)
@@ -88,8 +94,10 @@ class Batches(Feed):
     def set_states(self, states: Sequence[Any]) -> None:
         options, (recipe, fingerprint, _) = self._options, self._afresh
         try:
+            stored = position.decode(states)
+            fingerprint, warnings = position.with_kept_marks(fingerprint, stored[0], recipe)
             start, news = position.continued(
-                states, fingerprint, self._rows, options.global_batch, options.streams, recipe.epochs
+                *stored, fingerprint, self._rows, options.global_batch, options.streams, recipe.epochs
             )
         except MismatchError as error:
             if not options.allow_fresh:
@@ -101,7 +109,9 @@ class Batches(Feed):
             return
         for line in news:
             logger.info(line)
-        self._begin(recipe, fingerprint, start)
+        for line in warnings if jax.process_index() == 0 else ():
+            logger.warning(line)
+        self._begin(recipe.with_marks(fingerprint.marks), fingerprint, start)
 
     def _begin(self, recipe: Recipe, fingerprint: position.Fingerprint, start: Position) -> None:
         self._recipe, self._fingerprint = recipe, fingerprint

@@ -38,9 +38,16 @@ def train_batches(config: Config, sharding: jax.sharding.NamedSharding) -> Batch
     return Batches(recipe, settings, sharding, options)
 
 
-def eval_batches(config: Config, sharding: jax.sharding.NamedSharding) -> Batches:
-    """One unshuffled pass over the evaluation data. It starts no worker, so it is cheap to make again."""
+def eval_batches(
+    config: Config, sharding: jax.sharding.NamedSharding, like: Batches | None = None
+) -> Batches:
+    """One unshuffled pass over the evaluation data. It starts no worker, so it is cheap to make again.
+
+    `like` is the run's training data, whose BOS and EOS are used: a resumed run keeps those it began with.
+    """
     recipe, settings = read_recipe(config, "grain_eval_files")
+    if like is not None and like.marks:
+        recipe = recipe.with_marks(like.marks)
     options = Options(config.global_batch(jax.device_count()), prefetch=config.grain_prefetch_batches)
     return Batches(dataclasses.replace(recipe, seed=None, epochs=1), settings, sharding, options)
 
@@ -62,6 +69,12 @@ def read_recipe(config: Config, flag: str) -> tuple[Recipe, dict[str, Any]]:
     patterns, weights = zip(*parse_mixture(flag, getattr(config, flag)), strict=True)
     if config.tokenize_train_data:
         tokenizer = Tokenizer.read(config.tokenizer_type, config.tokenizer_path)
+        tokenizer = dataclasses.replace(
+            tokenizer,
+            bos_id=tokenizer.bos_id if config.add_bos else None,
+            eos_id=tokenizer.eos_id if config.add_eos else None,
+        )
+        settings |= {"add_bos": config.add_bos, "add_eos": config.add_eos, **tokenizer.marks}
     else:
         tokenizer = Tokenizer(PRETOKENIZED)
     sources = tuple(_open_source(config, flag, pattern, tokenizer) for pattern in patterns)

@@ -9,6 +9,7 @@ Format 1, which must stay readable, is one JSON object for each process:
      "bookmarks": {"0": [documents, source, offset, cursor of source 0, ...], ...}}
 
 All but `bookmarks` is the same in every process. Together, the bookmarks cover every stream.
+A setting that an older position lacks is not compared.
 """
 
 import collections
@@ -20,12 +21,15 @@ from typing import Any
 
 from ..runtime.errors import MismatchError
 from . import streams
+from .sources import FileSource
 from .streaming import stream_batches
 from .streaming.schedule import DISAGREEMENT, Position, Schedule, changed_settings, reading_state
 from .streams import Bookmark, Recipe
+from .tokenizer import Marks
 
 FORMAT = 1
 _FORMAT_KEY = "maxtext_data"
+_BEFORE_THEY_WERE_STORED = {"add_bos": True, "add_eos": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Fingerprint:
         pairs = zip(recipe.sources, recipe.weights, strict=True)
         return cls(settings, tuple(StoredSource(s.name, len(s), s.digest, weight) for s, weight in pairs))
 
+    @property
+    def marks(self) -> Marks:
+        return {key: self.settings[key] for key in ("bos_id", "eos_id") if key in self.settings}
+
     def checksum(self) -> int:
         """A positive int32 on which all hosts of one job must agree, wherever each keeps its files."""
         sources = [(source.records, source.digest, source.weight) for source in self.sources]
@@ -69,7 +77,8 @@ class Fingerprint:
 
     def changes_since(self, old: "Fingerprint") -> list[str]:
         """Those that a position cannot follow."""
-        changes, origins = changed_settings(old.settings, self.settings), self.origins(old)
+        changes = changed_settings(_BEFORE_THEY_WERE_STORED | dict(old.settings), self.settings)
+        origins = self.origins(old)
         lost = [source for place, source in enumerate(old.sources) if place not in origins]
         added = [source for source, origin in zip(self.sources, origins, strict=True) if origin is None]
         copies = [source for source in added if source.content in {known.content for known in old.sources}]
@@ -127,8 +136,25 @@ def _decode_one(state: Any) -> tuple[Fingerprint, Position]:
     return fingerprint, Position.decode(state, lambda mark: Bookmark(tuple(mark[3:]), *mark[:3]))
 
 
+def with_kept_marks(new: Fingerprint, old: Fingerprint, recipe: Recipe) -> tuple[Fingerprint, list[str]]:
+    """`new` with the BOS and EOS that the run began with, and a warning if the tokenizer declares others."""
+    source = recipe.sources[0]
+    if not isinstance(source, FileSource) or old.settings.get("tokenizer") != source.tokenizer.identity:
+        return new, []
+    kept = old.marks or source.tokenizer.usual_marks  # Positions with no ids went by the tokens' names.
+    if not new.marks or kept == new.marks:
+        return new, []
+    warning = (
+        "This run began with BOS {bos_id} and EOS {eos_id}, and keeps them. ".format(**kept)
+        + "The tokenizer's config declares {bos_id} and {eos_id}, so a model ".format(**new.marks)
+        + "that is to stop at the declared EOS needs a new run, started with load_parameters_path."
+    )
+    return dataclasses.replace(new, settings={**new.settings, **kept}), [warning]
+
+
 def continued(
-    states: Sequence[Any],
+    old: Fingerprint,
+    stored: Position,
     fingerprint: Fingerprint,
     rows: Sequence[int],
     global_batch: int,
@@ -136,7 +162,6 @@ def continued(
     epochs: int | None,
 ) -> tuple[Position, list[str]]:
     """The stored position for a host that now needs `rows`, and the changes worth a line in the log."""
-    old, stored = decode(states)
     changes = fingerprint.changes_since(old)
     if data_streams not in (None, stored.schedule.streams):
         changes.append(f"data_streams was {stored.schedule.streams}, is now {data_streams}")

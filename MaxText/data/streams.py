@@ -16,9 +16,10 @@ from typing import NamedTuple
 import grain
 import numpy as np
 
-from .sources import Source
+from .sources import FileSource, Source
 from .streaming.host_rows import Step, take_turns
 from .streaming.schedule import Position
+from .tokenizer import Marks
 
 FIELDS = ("inputs", "targets", "inputs_position", "inputs_segmentation")
 
@@ -36,6 +37,16 @@ class Recipe:
     packing: bool
     seed: int | None
     epochs: int | None
+
+    def with_marks(self, marks: Marks) -> "Recipe":
+        """The same documents between another BOS and EOS."""
+        sources = (
+            dataclasses.replace(source, tokenizer=dataclasses.replace(source.tokenizer, **marks))
+            if isinstance(source, FileSource)
+            else source
+            for source in self.sources
+        )
+        return dataclasses.replace(self, sources=tuple(sources))
 
     def close(self) -> None:
         for source in self.sources:

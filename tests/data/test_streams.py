@@ -66,7 +66,9 @@ def run(recipe, hosts, steps, states=None, streams=None):
         if states is None:
             start = position.beginning(recipe, Schedule(streams or size, size), rows)
         else:
-            start, _ = position.continued(states, fingerprint, rows, size, None, recipe.epochs)
+            start, _ = position.continued(
+                *position.decode(states), fingerprint, rows, size, None, recipe.epochs
+            )
         iterator = Rows(recipe, start, rows)
         for batch in batches:
             mine = next(iterator)
