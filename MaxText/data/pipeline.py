@@ -69,12 +69,10 @@ def read_recipe(config: Config, flag: str) -> tuple[Recipe, dict[str, Any]]:
     patterns, weights = zip(*parse_mixture(flag, getattr(config, flag)), strict=True)
     if config.tokenize_train_data:
         tokenizer = Tokenizer.read(config.tokenizer_type, config.tokenizer_path)
-        tokenizer = dataclasses.replace(
-            tokenizer,
-            bos_id=tokenizer.bos_id if config.add_bos else None,
-            eos_id=tokenizer.eos_id if config.add_eos else None,
-        )
-        settings |= {"add_bos": config.add_bos, "add_eos": config.add_eos, **tokenizer.marks}
+        wanted = {"bos_id": config.add_bos, "eos_id": config.add_eos}
+        marks = {key: token if wanted[key] else None for key, token in tokenizer.marks.items()}
+        tokenizer = dataclasses.replace(tokenizer, chosen=marks)
+        settings |= {"add_bos": config.add_bos, "add_eos": config.add_eos, **marks}
     else:
         tokenizer = Tokenizer(PRETOKENIZED)
     sources = tuple(_open_source(config, flag, pattern, tokenizer) for pattern in patterns)

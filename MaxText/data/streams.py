@@ -41,7 +41,7 @@ class Recipe:
     def with_marks(self, marks: Marks) -> "Recipe":
         """The same documents between another BOS and EOS."""
         sources = (
-            dataclasses.replace(source, tokenizer=dataclasses.replace(source.tokenizer, **marks))
+            dataclasses.replace(source, tokenizer=dataclasses.replace(source.tokenizer, chosen=marks))
             if isinstance(source, FileSource)
             else source
             for source in self.sources

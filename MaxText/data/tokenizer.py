@@ -45,8 +45,7 @@ class Tokenizer:
 
     kind: str
     model: bytes = dataclasses.field(default=b"", repr=False)
-    bos_id: int | None = None
-    eos_id: int | None = None
+    chosen: Marks | None = None  # None: the usual ones.
 
     @classmethod
     def read(cls, kind: str, path: str) -> "Tokenizer":
@@ -56,7 +55,7 @@ class Tokenizer:
             UsageError: there is none, it is of another kind, or its config names a token that it lacks.
         """
         if kind == "bytes":
-            return cls(kind, b"", BYTE_BOS, BYTE_EOS)
+            return cls(kind)
         location = locate(path)
         usual = location / ("tokenizer.json" if kind == "huggingface" else "tokenizer.model")
         location = usual if usual.exists() else location
@@ -78,7 +77,7 @@ class Tokenizer:
             raise UsageError(f"{location} is not a file for tokenizer_type={kind}: {error}") from None
         # A config describes the file with the usual name, and no other in its folder.
         declared = _declared(location.parent, encoder) if location.name == usual.name else {}
-        return cls(kind, model, **_marks(encoder, declared))
+        return cls(kind, model, _marks(encoder, declared))
 
     @property
     def identity(self) -> str:
@@ -86,7 +85,7 @@ class Tokenizer:
 
     @property
     def marks(self) -> Marks:
-        return {"bos_id": self.bos_id, "eos_id": self.eos_id}
+        return self.chosen or self.usual_marks
 
     @property
     def usual_marks(self) -> Marks:
@@ -98,9 +97,8 @@ class Tokenizer:
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        return dataclasses.replace(
-            _load(self.kind, self.model), bos=_some(self.bos_id), eos=_some(self.eos_id)
-        )
+        bos, eos = _some(self.marks["bos_id"]), _some(self.marks["eos_id"])
+        return dataclasses.replace(_load(self.kind, self.model), bos=bos, eos=eos)
 
 
 def _some(token: int | None) -> list[int]:
