@@ -1,4 +1,4 @@
-"""Noticing SIGTERM and Ctrl-C, also while the main thread is inside XLA."""
+"""Noticing SIGTERM and Ctrl-C, also while the main thread is inside XLA; and SIGUSR1, a call to save."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _EXIT_INTERRUPTED = 130
 
 _listeners: list[Callable[[], None]] = []
 _handlers = contextlib.ExitStack()
-_signalled = False
+_signalled = _called_to_save = False
 _ours: set[signal.Signals] = set()
 _forking = threading.local()
 
@@ -30,6 +30,31 @@ def forget_signal() -> None:
     """For a program that goes on regardless, so that the next signal counts as new."""
     global _signalled
     _signalled = False
+
+
+def save_on_sigusr1() -> None:
+    """From now on, SIGUSR1 makes this process's manager save its next step. Call it on the main thread.
+
+    A manager does not take the signal by itself, since schedulers and debuggers have other uses for it. A
+    launcher may start the process with the signal blocked, so that an early one waits for this call.
+    """
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        global _called_to_save
+        _called_to_save = True
+
+    if hasattr(signal, "SIGUSR1") and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGUSR1, handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGUSR1})
+
+
+def take_call_to_save() -> bool:
+    """Whether SIGUSR1 has come since the last time that this said so."""
+    global _called_to_save
+    if not _called_to_save:
+        return False
+    _called_to_save = False
+    return True
 
 
 @contextlib.contextmanager

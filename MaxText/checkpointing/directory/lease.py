@@ -5,7 +5,7 @@
 3. Before every change, and every few seconds, a writer looks for a record with a higher number.
 
 A launch writes only its own record, so the rule needs no lock and no conditional write, and a dead job holds
-nobody up.
+nobody up. The regular look also finds the notes of `save-now` and `stop`; see `mailbox`.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from collections.abc import Callable
 from ...runtime import threads
 from ...runtime.errors import SupersededError
 from ...runtime.storage import Location
+from .mailbox import Answer, Mailbox
 
 FOLDER = "_launches"
 TOKEN = "token"
@@ -44,6 +45,8 @@ class Launch:
     refreshed: float
     ended: bool
     lineage: Lineage
+    answers: dict[str, Answer] | None = None
+    """None for a launch of a release that took no requests."""
 
     @property
     def is_alive(self) -> bool:
@@ -60,19 +63,20 @@ def new_id() -> str:
 
 def newest_launch(run: Location) -> Launch | None:
     """The last that claimed the folder."""
-    names = _records(run)
-    return _read(run / FOLDER / names[-1]) if names else None
+    record = newest_record(run)
+    return read_record(record) if record else None
 
 
-def _records(run: Location) -> list[str]:
-    return [name for name in (run / FOLDER).children() if _NAME.fullmatch(name)]
+def newest_record(run: Location) -> Location | None:
+    names = list(filter(_NAME.fullmatch, (run / FOLDER).children()))
+    return run / FOLDER / names[-1] if names else None
 
 
-def _read(record: Location) -> Launch | None:
+def read_record(record: Location) -> Launch | None:
     try:
         content = json.loads(record.read_bytes())
-        return Launch(**{field.name: content[field.name] for field in dataclasses.fields(Launch)})
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        return Launch(**{x.name: content[x.name] for x in dataclasses.fields(Launch) if x.name in content})
+    except (FileNotFoundError, ValueError, TypeError):
         return None
 
 
@@ -87,7 +91,8 @@ class Lease:
         """For trials before the claim."""
 
         self.launch: Launch | None = None
-        self._writing, self._ended = threading.Lock(), threading.Event()
+        self._writing, self._has_news, self._ended = threading.Lock(), threading.Event(), False
+        self.mailbox = Mailbox(self._record, self._has_news.set)
         self._lost: SupersededError | None = None
         try:
             (self.scratch / TOKEN).write_bytes(self.launch_id.encode())
@@ -116,11 +121,14 @@ class Lease:
 
     def check(self) -> None:
         """Step 3."""
-        records, mine = _records(self._run), self._record.name
+        self._check(self._record.parent.children())
+
+    def _check(self, names: list[str]) -> None:
+        records, mine = list(filter(_NAME.fullmatch, names)), self._record.name
         # If our record is gone, someone has removed the folder, and a later launch has begun to count anew.
         replaced = self.launch is not None and mine not in records
         if rivals := [name for name in records if name > mine or replaced]:
-            winner = _read(self._record.parent / rivals[-1]) or f"launch {rivals[-1][9:]}"
+            winner = read_record(self._record.parent / rivals[-1]) or f"launch {rivals[-1][9:]}"
             self._lost = SupersededError(
                 f"A newer {winner} has taken over {self._run}, so this job stops. To run both, give each "
                 "its own run_name or checkpoint_dir."
@@ -138,23 +146,31 @@ class Lease:
 
     def release(self) -> None:
         """The record stays, so that an older job that wakes up later still finds it."""
-        self._ended.set()
+        self._ended = True
+        self._has_news.set()
         end = (lambda: self._update(ended=True)) if self.launch else self.scratch.remove
         with contextlib.suppress(OSError, TimeoutError, SupersededError):  # it expires anyway
             threads.start("ending the lease", end).result(REFRESH_SECONDS)
 
-    def _update(self, **changes: object) -> None:
+    def _update(self, **changes: object) -> list[str]:
+        """Returns the names that it has seen beside the record."""
         with self._writing:
             assert self.launch
-            self.check()  # or a record that was removed would come back, above its successor's
+            names = self._record.parent.children()
+            self._check(names)  # or a record that was removed would come back, above its successor's
             self._write(dataclasses.replace(self.launch, **changes))  # type: ignore[arg-type]
+        return names
 
     def _write(self, launch: Launch) -> None:
-        launch = dataclasses.replace(launch, refreshed=time.time())
+        launch = dataclasses.replace(launch, refreshed=time.time(), answers=self.mailbox.answers())
         self._record.write_bytes(json.dumps(vars(launch)).encode())
         self.launch = launch
 
     def _renew(self) -> None:
-        while not self._lost and not self._ended.wait(REFRESH_SECONDS):
+        while not self._lost:
+            self._has_news.wait(REFRESH_SECONDS)
+            self._has_news.clear()
+            if self._ended:
+                return
             with contextlib.suppress(OSError, SupersededError):  # the next save reports either
-                self._update()
+                self.mailbox.collect(self._update())

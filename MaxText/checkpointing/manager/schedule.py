@@ -1,80 +1,151 @@
-"""Saves by the clock and on a signal. Every process gets the same answer, and none waits for another."""
+"""Saves by the clock, on a signal and on request. All processes get the same answer, and none waits."""
 
 import contextlib
+import queue
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from ...runtime import preemption
 from ...runtime.agreement import Channel
+from ...runtime.errors import CheckpointError, UsageError
 from ...runtime.log import logger
 from ...runtime.step_call import Moment, StepCall
+from ..directory.mailbox import Kind, Mailbox, Note
 from ..options import Options
+
+_GOES_ON = "this program does not ask reached_preemption(), so it goes on."
+
+
+class _Call:
+    """A `StepCall`, with the moment that it has chosen and, on process 0, the notes that asked for it."""
+
+    def __init__(self, options: Options) -> None:
+        channel = Channel(options.checkpoint_timeout_seconds)
+        self._call, self.is_leader = StepCall(channel), channel.is_leader
+        self.request, self.close = self._call.request, self._call.close
+        self.reached_at: Moment | None = None
+        self.notes: queue.SimpleQueue[Note] = queue.SimpleQueue()
+
+    def reached(self, moment: Moment) -> bool:
+        if reached := self._call.reached(moment):
+            self.reached_at = self.reached_at or moment
+        return reached
+
+    def rearm(self) -> None:
+        self.reached_at = None
+        self._call.rearm()
+
+    def take_notes(self) -> list[Note]:
+        return [self.notes.get() for _ in range(self.notes.qsize())]
 
 
 class Schedule:
-    """One process's clock or signal becomes an agreed step through a `StepCall`."""
+    """What happens on one process becomes an agreed step through one of three calls.
+
+    `_save` is for the clock, SIGUSR1 and `save-now`, and stays due until a step is saved. `_preempt` is for
+    SIGTERM and `_stop` for `stop`; they are apart so that all processes also agree on the reason.
+    """
 
     def __init__(self, options: Options, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._last_save = clock, clock()
         continuous = options.enable_continuous_checkpointing
         self._period = 0 if continuous else options.checkpoint_period_seconds or 0
-        self._resources = contextlib.ExitStack()
-        self._timer = self._stop = None
-        self._returns, self._last_step = 0, -1
-        self._timed: Moment | None = None
-        self._stopped_at: Moment | None = None
-        self._program_asks = False
         self._by_clock, self._is_owed = continuous or self._period > 0, False
-        if self._by_clock or options.checkpoint_put_off_when_busy:
-            channel = Channel(options.checkpoint_timeout_seconds)
-            self._timer, self._keeps_time = StepCall(channel), channel.is_leader
-            self._resources.callback(self._timer.close)
-        if options.enable_autocheckpoint:
-            self._stop = StepCall(Channel(options.checkpoint_timeout_seconds))
-            self._resources.callback(self._stop.close)
-            self._resources.enter_context(preemption.listening(self._stop.request))
+        self._returns, self._last_step = 0, -1
+        self._program_asks = False
+        self._mailbox: Mailbox | None = None
+        self._unanswered: list[Note] = []
+        self._stops_answered: dict[Note, int] = {}
+        self._resources = contextlib.ExitStack()
+        self._save, self._stop = self._call(options), self._call(options)
+        self._preempt = self._call(options) if options.enable_autocheckpoint else None
+        if self._preempt:
+            self._resources.enter_context(preemption.listening(self._preempt.request))
+
+    def _call(self, options: Options) -> _Call:
+        return self._resources.enter_context(contextlib.closing(_Call(options)))
+
+    def obey(self, mailbox: Mailbox | None) -> None:
+        """Takes the notes of `save-now` and `stop`. Only process 0 has a mailbox."""
+        self._mailbox = mailbox
+        if mailbox:
+            mailbox.listen(self._on_note)
+
+    def _on_note(self, note: Note) -> None:
+        calls: dict[Kind, _Call] = {"save": self._save, "stop": self._stop}
+        logger.info("Asked through the run's folder to %s at the next step.", note.kind)
+        calls[note.kind].notes.put(note)
+        with contextlib.suppress(CheckpointError):  # the training loop meets the same error
+            calls[note.kind].request()
 
     @property
     def is_stopping(self) -> bool:
-        return self._stopped_at is not None
+        """After SIGTERM, when time is short."""
+        return bool(self._preempt and self._preempt.reached_at)
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        return self._stop.reached_at is not None
 
     def is_due(self, step: int, saving: bool) -> bool:
         """`saving` says whether the previous save is still running."""
         moment = (self._returns, step)
-        if self._timer and moment != self._timed:
-            is_time = self._by_clock and self._clock() - self._last_save >= self._period
-            if (is_time or self._is_owed) and not saving and self._keeps_time:
-                self._timer.request()
-            if self._timer.reached(moment):
-                self._timed = moment
-                self._timer.rearm()
-        return self._is_signalled(moment) or moment == self._timed
+        is_time = self._by_clock and self._clock() - self._last_save >= self._period
+        if (is_time or self._is_owed) and not saving and self._save.is_leader:
+            self._save.request()
+        if preemption.take_call_to_save():
+            logger.warning("Received SIGUSR1; saving at the next step.")
+            self._save.request()
+        return self._save.reached(moment) | self._is_last(moment)
 
     def advance_to(self, step: int) -> None:
         """For each call of `save`."""
         if step < self._last_step:
             self.go_back()
         self._last_step = step
-        if (
-            self._stop
-            and self._stopped_at
-            and not self._program_asks
-            and (self._returns, step) > self._stopped_at
-        ):
-            logger.warning(
-                "The step after SIGTERM was saved, but this program does not ask reached_preemption(), so it "
-                "goes on."
-            )
-            self._stopped_at = None
+        if self._preempt and self._is_ignored(self._preempt, step):
+            logger.warning("The step after SIGTERM was saved, but %s", _GOES_ON)
             preemption.forget_signal()
+            self._preempt.rearm()
+        if self._is_ignored(self._stop, step):
+            logger.warning("The step after the request to stop was saved, but %s", _GOES_ON)
             self._stop.rearm()
+            self._say_that_it_goes_on(step)
+
+    def _is_ignored(self, call: _Call, step: int) -> bool:
+        if self._program_asks or call.reached_at is None:
+            return False
+        return (self._returns, step) > call.reached_at
+
+    def _say_that_it_goes_on(self, step: int) -> None:
+        refusal = Future[None]()
+        refusal.set_exception(UsageError(f"The job was asked to stop, but {_GOES_ON}"))
+        notes, self._stops_answered = self._stops_answered | dict.fromkeys(self._stop.take_notes(), step), {}
+        for note, at in notes.items():
+            assert self._mailbox
+            self._mailbox.answer(note, at, refusal)
 
     def go_back(self) -> None:
         """The steps that follow come after all so far, whatever their numbers."""
         self._returns, self._last_step = self._returns + 1, -1
 
     def saved(self) -> None:
+        """Before the snapshot of a durable save, which serves the notes that have called for it."""
         self._last_save, self._is_owed = self._clock(), False
+        if self._save.reached_at:
+            self._save.rearm()  # first, so that a note which comes meanwhile is served now or calls again
+            self._unanswered += self._save.take_notes()
+        if self._stop.reached_at:
+            self._unanswered += self._stop.take_notes()
+
+    def answer(self, step: int, save: Future[None]) -> None:
+        """After that snapshot."""
+        notes, self._unanswered = self._unanswered, []
+        for note in notes:
+            assert self._mailbox
+            self._mailbox.answer(note, step, save)
+        self._stops_answered |= {note: step for note in notes if note.kind == "stop"}
 
     def put_off(self) -> None:
         """Makes a save due once the running one has ended."""
@@ -82,16 +153,13 @@ class Schedule:
 
     def reached_preemption(self, step: float) -> bool:
         self._program_asks = True
-        return self._is_signalled((self._returns, step))
+        return self._is_last((self._returns, step))
 
-    def _is_signalled(self, moment: Moment) -> bool:
-        if self._stop is None:
-            return False
-        if preemption.signalled():
-            self._stop.request()
-        if reached := self._stop.reached(moment):
-            self._stopped_at = self._stopped_at or moment
-        return reached
+    def _is_last(self, moment: Moment) -> bool:
+        """Each call is asked about every moment, since it votes with the last one."""
+        if self._preempt and preemption.signalled():
+            self._preempt.request()
+        return any([call.reached(moment) for call in (self._preempt, self._stop) if call])  # noqa: C419
 
     def close(self) -> None:
         self._resources.close()
