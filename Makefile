@@ -1,8 +1,10 @@
 # make train [ARGS="steps=800"]   train a tiny model; run it again and it resumes
 # make test-quick                 lint, and run the tests that start no job or server
 # make test                       lint, and run all the tests
+# make test-maxtext               run Google's MaxText on our checkpoints; needs Linux and Python 3.12
+# make compile-check [ARGS=...]   compile for TPUs and H100s that are not here, and check that the programs fit
 # make soak [ARGS=...]            kill and resume a job over and over
-# make lock                       move requirements.lock to the newest releases; then run make test
+# make lock                       move the locks to the newest releases; then run make test
 #
 # Each target first installs what it needs into .venv, in the versions of requirements.lock. PYTHON chooses the
 # interpreter for a new .venv: 3.11, 3.12 or 3.13.
@@ -16,8 +18,14 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # The lock holds setuptools too, and a separate build environment would take the newest.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --constraint requirements.lock
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
+# Google's MaxText and the accelerators' compilers each get an environment of their own.
+MAXTEXT := $(VENV)-maxtext
+# The variable lets pyenv find an interpreter that is installed but not selected.
+MAXTEXT_PYTHON ?= PYENV_VERSION=3.12 python3.12
+COMPILERS := $(VENV)-compilers
+LOCK := $(BIN)/uv pip compile --universal --upgrade --quiet --no-annotate --custom-compile-command 'make lock'
 
-.PHONY: train test-quick test bytecode lint soak lock setup
+.PHONY: train test-quick test test-maxtext compile-check bytecode lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
 # After Ctrl-C the trainer saves and leaves with status 75, which is no error.
@@ -32,6 +40,14 @@ test-quick: lint bytecode
 test: lint bytecode
 	$(PYTEST)
 
+test-maxtext: $(MAXTEXT)/.installed
+	tests/upstream/isolated.sh $(MAXTEXT)/bin/python -m pytest -m '' --durations 5 tests/upstream $(value ARGS)
+
+compile-check:
+	$(MAKE) setup VENV=$(COMPILERS)
+	$(COMPILERS)/bin/python -m MaxText.compiling.plugins
+	$(COMPILERS)/bin/python -m MaxText.compiling $(value ARGS)
+
 bytecode: | $(BIN)/pip
 	$(BIN)/python -m compileall -q MaxText tests
 
@@ -40,15 +56,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR .ci/run $$(find end_to_end -name '*.sh')
+	$(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR .ci/run $$(find end_to_end tests -name '*.sh')
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak $(value ARGS)
 
 lock: $(BIN)/pip
 	$(INSTALL) uv
-	$(BIN)/uv pip compile setup.py --extra dev --universal --python-version 3.11 --upgrade --quiet \
-	  --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
+	$(LOCK) --python-version 3.11 setup.py --extra dev --output-file requirements.lock
+	$(LOCK) --python-version 3.12 setup.py tests/upstream/requirements.in --output-file tests/upstream/requirements.lock
 
 setup: $(VENV)/.core
 
@@ -65,4 +81,12 @@ $(VENV)/.core: requirements.txt requirements.lock setup.py | $(BIN)/pip
 $(VENV)/.dev: $(VENV)/.core
 	$(INSTALL) --editable '.[dev]'
 	$(COMPILE)
+	@touch $@
+
+$(MAXTEXT)/.installed: tests/upstream/requirements.lock setup.py
+	@$(MAXTEXT_PYTHON) -c '' || { echo "MaxText needs Python 3.12, as in: make test-maxtext MAXTEXT_PYTHON=/path/to/python"; exit 1; }
+	$(MAXTEXT_PYTHON) -m venv $(MAXTEXT)
+	$(MAXTEXT)/bin/python -m pip install --quiet --no-compile --no-deps --requirement tests/upstream/requirements.lock
+	$(MAXTEXT)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	$(MAXTEXT)/bin/python -m compileall -qq -j 0 $(MAXTEXT)/lib || true
 	@touch $@

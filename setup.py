@@ -47,7 +47,7 @@ setup(
         *(".".join(["MaxText", *folder.relative_to(ROOT).parts]) for folder in ROOT.glob("configs/**/")),
     ],
     package_dir={"MaxText": "MaxText", "MaxText.configs": "configs"},
-    package_data={"": ["*.yml"]},
+    package_data={"": ["*.yml", "*.txtpb"]},
     install_requires=requirements(),
     extras_require={
         **FEATURES,

@@ -1,0 +1,95 @@
+"""The manager that MaxText's loop gets: our stand-in for Orbax's, with MaxText's habits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orbax.checkpoint import v1 as ocp
+
+from ..checkpointing import Checkpoint, Options, orbax
+from ..runtime.errors import MismatchError
+from .data_position import DataPosition
+
+STATE = "items"
+"""MaxText's name for the state."""
+
+
+class NothingSavedError(Exception):
+    """Leads out of MaxText's loader, which cannot be told so."""
+
+
+class Checkpointer(orbax.Checkpointer):
+    """MaxText asks for its newest step by number. It gets the newest good one of either tier.
+
+    Attributes:
+        position: set before the restore.
+        resumed_step: the step that it really got.
+    """
+
+    position: DataPosition
+
+    def __init__(self, config: Any, mesh: Any, flags: Options, logger: Any) -> None:
+        context = ocp.Context()
+        context.pytree.loading.partial_load = True
+        context.deletion.gcs_deletion_options.todelete_full_path = config.checkpoint_todelete_full_path
+        super().__init__(config.checkpoint_dir, context=context, logger=logger, flags=flags)
+        self.use_async = flags.async_checkpointing
+        self.resumed_step: int | None = None
+        self._state_item = _stock_item_name(config, mesh)
+        self._last_step = config.steps - 1 if flags.save_checkpoint_on_completion else None
+
+    @property
+    def latest(self) -> Any:
+        """None until a step has proved good: MaxText refuses to start if it sees the run's last step."""
+        return None if self.resumed_step is None else super().latest
+
+    @property
+    def lacks_last_step(self) -> bool:
+        """Whether the run has ended, but only the local tier has its result."""
+        return self.resumed_step is not None and self.resumed_step == self._last_step and not self._has_last
+
+    @property
+    def _has_last(self) -> bool:
+        return any(each.step == self._last_step for each in self.checkpoints)
+
+    def should_save(self, step: Any) -> bool:
+        """MaxText trusts the period to save a last step that it divides, even when saving continuously."""
+        return super().should_save(step) or step == self._last_step
+
+    def save_checkpointables_async(
+        self, step: int, checkpointables: Mapping[str, Any], *, force: bool = False, **keywords: Any
+    ) -> Any:
+        items = {self._state_item if name == STATE else name: x for name, x in checkpointables.items()}
+        force = force or step == self._last_step
+        return super().save_checkpointables_async(
+            step, items | self.position.to_save(), force=force, **keywords
+        )
+
+    def load_checkpointables(self, step: Any = None, abstract_checkpointables: Any = None) -> dict[str, Any]:
+        """Ignores `step`.
+
+        Raises:
+            NothingSavedError: neither tier has a step.
+        """
+        name = STATE
+
+        def wanted(source: Checkpoint) -> dict[str, Any]:
+            nonlocal name
+            if source.manifest and not source.has_orbax_layout:
+                raise MismatchError(
+                    f"{source.location} was saved by python -m MaxText.train, whose model is not MaxText's. "
+                    "Use another run_name. docs/conversion.md shows how to carry its weights over."
+                )
+            name = source.state_item or STATE
+            return {name: abstract_checkpointables[STATE], **self.position.to_load(source)}
+
+        if not (found := self.resume(wanted)):
+            raise NothingSavedError
+        self.resumed_step, items = found
+        return {STATE: items[name]}
+
+
+def _stock_item_name(config: Any, mesh: Any) -> str:
+    """Where stock MaxText, given the same flags, looks for the state. Its emergency manager has two names."""
+    if not config.enable_emergency_checkpoint:
+        return STATE
+    return "default" if mesh.shape.get("data", mesh.devices.shape[0]) > 1 else "state"

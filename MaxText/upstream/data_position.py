@@ -1,0 +1,110 @@
+"""MaxText's Grain iterators as the `iter` item of a step, in the files that stock MaxText reads."""
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ..checkpointing import Checkpoint
+from ..runtime.errors import MismatchError, UsageError
+from ..runtime.log import logger
+
+ITEM = "iter"
+
+
+def is_one_per_process(config: Any) -> bool:
+    """The usual case, which we store ourselves. In the others MaxText's own code writes the files."""
+    return not config.grain_use_elastic_iterator and config.expansion_factor_real_data in (-1, 1)
+
+
+def check(config: Any) -> None:
+    if (
+        config.dataset_type == "grain"
+        and config.enable_emergency_checkpoint
+        and not is_one_per_process(config)
+    ):
+        raise UsageError(
+            "enable_emergency_checkpoint cannot be honoured together with grain_use_elastic_iterator or "
+            "expansion_factor_real_data: the local tier could not hold the data position."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class DataPosition:
+    """A launch's training data.
+
+    Attributes:
+        iterator: MaxText's, or its list of several.
+        for_restore: MaxText's function of that name.
+    """
+
+    config: Any
+    iterator: Any
+    for_restore: Callable[..., Any]
+
+    def to_save(self) -> dict[str, Any]:
+        """What takes the place of MaxText's own checkpointable, if anything does."""
+        if self.config.dataset_type != "grain":
+            return {}
+        inner = getattr(self.iterator, "local_iterator", None)  # a host that reads no data has none
+        if is_one_per_process(self.config):
+            return {ITEM: _Plain(inner)}
+        return {ITEM: _NoData()} if inner is None and not isinstance(self.iterator, list) else {}
+
+    def to_load(self, source: Checkpoint) -> dict[str, Any]:
+        if self.config.dataset_type != "grain":
+            return {}
+        if ITEM not in source.items:
+            if jax.process_index() == 0:
+                logger.warning("%s has no data position, so the data starts afresh.", source.location)
+            return {}
+        if not is_one_per_process(self.config):
+            return self.to_save() or {ITEM: _LoadedByMaxText(self)}
+        if (count := len(source.positions(ITEM) or ())) != jax.process_count():
+            why = (
+                f"by {count} process(es), and this job has {jax.process_count()}. Resume with as many, or "
+                "set expansion_factor_real_data as MaxText's guide to Grain says"
+                if count
+                else "with grain_use_elastic_iterator=true. Set that again"
+            )
+            raise MismatchError(f"The data position in {source.location} was saved {why}.")
+        return self.to_save()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plain:
+    """Grain's iterator without its `save` and `load`, so that the local tier can hold its state too."""
+
+    iterator: Any | None
+
+    def get_state(self) -> Any:
+        return {} if self.iterator is None else self.iterator.get_state()
+
+    def set_state(self, state: Any) -> None:
+        if self.iterator is not None:
+            self.iterator.set_state(state)
+
+
+class _NoData:
+    """Orbax's `StatefulCheckpointable`, for a host that reads no data: all must name the same items."""
+
+    async def save(self, directory: Any) -> None:
+        pass
+
+    async def load(self, directory: Any) -> Any:
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _LoadedByMaxText(_NoData):
+    """MaxText counts the step's files, so it must wait until they have been checked."""
+
+    position: DataPosition
+
+    async def load(self, directory: Any) -> Any:
+        step, position = directory.parent, self.position
+        run = types.SimpleNamespace(directory=step.parent)
+        factor = position.config.expansion_factor_real_data
+        return await position.for_restore(run, step.name, position.iterator, factor).load(directory)

@@ -1,0 +1,55 @@
+"""One process's life around MaxText's loop: any process's error is printed by all, and ends all."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..checkpointing import Options
+from ..runtime import preemption
+from ..runtime.agreement import Channel
+from ..runtime.distributed import compile_alike
+from ..runtime.errors import CheckpointError
+from ..runtime.failure import FailureWatch
+
+
+class Job:
+    """A launch, as one process sees it.
+
+    Attributes:
+        precious: what must be closed however the loop ends.
+    """
+
+    def __init__(self) -> None:
+        self.precious = contextlib.ExitStack()
+        self._ending = "finishing"
+
+    def run(self, loop: Callable[[], None], options: Options) -> None:
+        """All processes call this, once they have joined the job."""
+        compile_alike()
+        with contextlib.ExitStack() as signals:
+            if options.enable_checkpointing and options.enable_autocheckpoint:
+                signals.enter_context(preemption.listening())  # already while the model is being built
+            watch = FailureWatch()
+            watch.clean_up = self.precious.close
+            try:
+                farewell = Channel(options.checkpoint_timeout_seconds)
+                loop()
+                self.precious.close()
+                farewell.run(self._ending, lambda _: None)
+                watch.dismiss()
+            except BaseException as error:
+                # MaxText wraps the error of a save, which would lose its exit status.
+                wrapped = type(error) is RuntimeError and isinstance(error.__cause__, CheckpointError)
+                watch.fail((wrapped and error.__cause__) or error)
+
+    @contextlib.contextmanager
+    def loading_batch(self, config: Any, their_guard: Callable[[Any], Any]) -> Iterator[None]:
+        """MaxText takes any error of the data for its end: that process succeeds, and the others hang."""
+        try:
+            with their_guard(config):
+                yield
+        except Exception as stop:
+            if isinstance(stop.__cause__, StopIteration):
+                self._ending = "finishing at the end of this process's training data"
+                raise
+            raise (stop.__cause__ or stop) from None

@@ -1,0 +1,141 @@
+"""Our functions, in the place of MaxText's. Whatever depends on the model is still done by its own."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from orbax.checkpoint import v1 as ocp
+
+from ..checkpointing import Options, orbax
+from ..checkpointing.orbax import internals
+from ..runtime.errors import UsageError
+from ..runtime.log import logger
+from . import data_position, flags
+from .checkpointer import STATE, Checkpointer, NothingSavedError
+from .job import Job
+
+Original = Callable[..., Any]
+
+
+def install(theirs: types.SimpleNamespace) -> None:
+    """`theirs` is what `interface.import_maxtext` returns."""
+    ours = _Replacements(theirs)
+    for module, name, replacement in (
+        (theirs.pyconfig, "_prepare_for_pydantic", ours.take_flags),
+        (theirs.train, "run", ours.run),
+        (theirs.train_utils, "create_checkpoint_manager", ours.create_manager),
+        (theirs.train_utils, "create_rampup_manager", ours.create_rampup),
+        (theirs.checkpointing, "load_state_if_possible", ours.load_state),
+        (theirs.checkpointing, "_should_save_checkpoint_at_step", ours.should_save),
+        (theirs.checkpointing, "reached_preemption", ours.reached_preemption),
+        (theirs.data_loader, "loader_exception_guard", ours.loading_batch),
+    ):
+        setattr(module, name, functools.partial(replacement, getattr(module, name)))
+    training = _Overlay(ocp.training, Checkpointer=Checkpointer)
+    for module in (theirs.checkpointing, theirs.spmd_diloco_checkpointing):
+        module.ocp = _Overlay(ocp, load=ours.load_from_path, training=training)
+
+
+class _Overlay:
+    """A module with a few other members, for one importer. Orbax itself stays as it is."""
+
+    def __init__(self, module: types.ModuleType, **members: Any) -> None:
+        vars(self).update(members, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _Replacements:
+    """In the order of MaxText's calls. Each takes the function that it replaces, and then its arguments."""
+
+    def __init__(self, theirs: types.SimpleNamespace) -> None:
+        self._theirs, self._job = theirs, Job()
+        self._own_flags: dict[str, Any] = {}
+        self._options = Options()
+        self._move_rampup: Callable[[int], None] = lambda step: None
+
+    def take_flags(self, original: Original, raw_keys: dict[str, Any], config_class: Any) -> Any:
+        """This comes before MaxText joins the job, or waits for a service."""
+        with _refusing():
+            keys, own = flags.split(raw_keys, config_class.model_fields)
+        self._own_flags |= own
+        return original(keys, config_class)
+
+    def run(self, original: Original, config: Any, *args: Any, **keywords: Any) -> None:
+        with _refusing():
+            self._options = flags.options(config, self._own_flags)
+            data_position.check(config)
+        self._job.run(lambda: original(config, *args, **keywords), self._options)
+
+    def create_manager(self, original: Original, config: Any, mesh: Any, init_state_fn: Any) -> Any:
+        if not self._options.enable_checkpointing:
+            return None
+        if not config.checkpoint_dir:
+            raise UsageError("Checkpoints need a run_name and a base_output_directory, or a checkpoint_dir.")
+        cloud_logger = self._theirs.checkpointing.setup_checkpoint_logger(config)
+        return self._job.precious.enter_context(Checkpointer(config, mesh, self._options, cloud_logger))
+
+    def create_rampup(self, original: Original, config: Any, checkpoint_manager: Any) -> Any:
+        """MaxText sets its growing batch size by the newest step, before we know which one is good."""
+        rampup = original(config, None)
+
+        def move(step: int) -> None:
+            resumed = types.SimpleNamespace(latest=types.SimpleNamespace(step=step))
+            rampup.__dict__.update(vars(original(config, resumed)))
+
+        if rampup is not None:
+            self._move_rampup = move
+        return rampup
+
+    def load_state(self, original: Original, *args: Any, **keywords: Any) -> tuple[Any, Any]:
+        given = inspect.signature(original).bind(*args, **keywords).arguments
+        manager, iterator = given["checkpoint_manager"], given["data_iterator"]
+        if not isinstance(manager, Checkpointer):
+            return original(**given)
+        config = given["maxtext_config"]
+        manager.position = data_position.DataPosition(
+            config, iterator, self._theirs.grain_utility.for_restore
+        )
+        newest = max((each.step for each in manager.checkpoints), default=0)  # MaxText only logs it
+        try:
+            restored, params = original(**given | {"data_iterator": None, "step": newest})
+        except NothingSavedError:
+            restored = None
+        if manager.resumed_step is None:  # outside the `except`, or each later error would be chained to it
+            return original(**given | {"checkpoint_manager": None})
+        self._move_rampup(manager.resumed_step)
+        if manager.lacks_last_step:
+            save = self._theirs.checkpointing.save_checkpoint
+            save(manager, manager.resumed_step, restored[STATE], config, iterator)
+        return restored, params
+
+    def load_from_path(self, path: Any, abstract: Any = None, **keywords: Any) -> Any:
+        """For `ocp.load`. Safetensors files are no checkpoints of ours, and stay with Orbax."""
+        if internals.get_context().checkpoint_layout is ocp.options.CheckpointLayout.SAFETENSORS:
+            return ocp.load(path, abstract, **keywords)
+        return orbax.load(str(path), abstract, flags=self._options, **keywords)
+
+    def loading_batch(self, original: Original, config: Any) -> Any:
+        return self._job.loading_batch(config, original)
+
+    def should_save(self, original: Original, manager: Checkpointer, step: int, _: Any, force: bool) -> bool:
+        """MaxText would ask only at its own periods, and so miss the clock and `maxtext-ckpt save-now`."""
+        return manager.should_save(step) or force
+
+    def reached_preemption(self, original: Original, manager: Checkpointer, step: int) -> bool:
+        return manager.reached_preemption(step)
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Every process has the same flags, so each leaves by itself."""
+    try:
+        yield
+    except UsageError as error:
+        logger.error("%s", error)
+        sys.exit(error.exit_status)
