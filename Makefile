@@ -17,7 +17,7 @@ BIN := $(VENV)/bin
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # The lock holds setuptools too, and a separate build environment would take the newest.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --constraint requirements.lock
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10 -rfEs
 # Google's MaxText and the accelerators' compilers each get an environment of their own.
 MAXTEXT := $(VENV)-maxtext
 # The variable lets pyenv find an interpreter that is installed but not selected.
@@ -25,7 +25,7 @@ MAXTEXT_PYTHON ?= PYENV_VERSION=3.12 python3.12
 COMPILERS := $(VENV)-compilers
 LOCK := $(BIN)/uv pip compile --universal --upgrade --quiet --no-annotate --custom-compile-command 'make lock'
 
-.PHONY: train test-quick test test-maxtext compile-check bytecode lint soak lock setup
+.PHONY: train test-quick test test-maxtext compile-check bytecode seaweedfs lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
 # After Ctrl-C the trainer saves and leaves with status 75, which is no error.
@@ -37,7 +37,7 @@ train: $(VENV)/.core
 test-quick: lint bytecode
 	$(PYTEST) -m 'not slow and not optional'
 
-test: lint bytecode
+test: lint bytecode seaweedfs
 	$(PYTEST)
 
 test-maxtext: $(MAXTEXT)/.installed
@@ -50,6 +50,12 @@ compile-check:
 
 bytecode: | $(BIN)/pip
 	$(BIN)/python -m compileall -q MaxText tests
+
+# A real S3 server for the tests.
+seaweedfs: | $(BIN)/pip
+	@[ -x $(VENV)/seaweedfs/bin/weed ] \
+	  || micromamba create -q -y -p $(abspath $(VENV))/seaweedfs -c conda-forge seaweedfs=4.18 \
+	  || echo "SeaweedFS could not be installed with micromamba, so the s3:// tests will be skipped."
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

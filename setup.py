@@ -8,8 +8,10 @@ ROOT = pathlib.Path(__file__).parent
 README = ROOT / "README.md"
 
 GCS = ["gcsfs>=2026.12.0"]
+S3 = ["botocore>=1.45.8"]
 FEATURES = {
     "gcs": GCS,
+    "s3": S3,
     "parquet": ["pyarrow>=27.0.0"],
     "hf": ["huggingface_hub>=2.8.0", "safetensors>=0.8.0", "tokenizers>=1.0.0"],
     "sentencepiece": ["sentencepiece>=0.2.3"],
@@ -52,7 +54,7 @@ setup(
     extras_require={
         **FEATURES,
         "tpu": ["jax[tpu]", *GCS],
-        "cuda": ["jax[cuda12]", *GCS],
+        "cuda": ["jax[cuda12]", *GCS, *S3],
         "dev": [*(name for names in FEATURES.values() for name in names), *TESTS, *TOOLS],
     },
     entry_points={
