@@ -17,6 +17,8 @@ class Conventions:
     """Replaces the flags that say what to keep."""
     layout: Literal["native", "orbax"] = "native"
     """With "orbax", `metadata` is Orbax's `custom_metadata` too."""
+    sets_others_aside: bool = False
+    """Whether other writers' steps that `keep` does not name are set aside. They are never deleted."""
     trash: Location | None = None
     """A folder on the same storage, into which steps are moved instead of being deleted."""
     any_order: bool = False

@@ -109,8 +109,21 @@ class Keeper:
             with self._tolerating(folder.location):
                 self.delete(folder.location)
                 del steps[folder.step]
+        if self._conventions.sets_others_aside:
+            for folder in [x for x in steps.values() if not x.ours and x.step not in kept]:
+                self._janitor.add(folder.location, functools.partial(self._set_other_aside, folder))
+                del steps[folder.step]
         self._known = {folder.location.name: folder for folder in steps.values()}
         return {step: folder.location.name for step, folder in steps.items()}
+
+    def _set_other_aside(self, folder: StepFolder, progress: Progress) -> None:
+        if trash := self._conventions.trash:
+            self._move_into(trash, folder.location, progress)
+        else:
+            moved = self.commit.set_aside(folder, "deleted", progress)
+            logger.warning(
+                "Step %d was not written by this package, so it was only moved to %s.", folder.step, moved
+            )
 
     def _may_go(self, folder: StepFolder) -> bool:
         """By what the folder is now: someone may have replaced or protected it since we last looked."""
