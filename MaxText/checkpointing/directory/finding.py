@@ -26,6 +26,9 @@ def find(path: PathLike) -> Location:
     names = location.children()
     if listing.is_unfinished(location, names):
         raise UsageError(f"{location} was never finished.{_nearby(location)}")
+    in_no_step = STATE in names and not {manifest.FILE, orbax.STEP_METADATA, orbax.MARKER} & set(names)
+    if in_no_step and was_ours(location / STATE, (location / STATE).children()):  # copied out under its name
+        return location / STATE
     if _is_step(names) or {orbax.TREE_METADATA, manifest.TREE_FILE} & set(names):
         return location
     for run in (location, location / "checkpoints"):

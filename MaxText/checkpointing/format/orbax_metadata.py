@@ -108,6 +108,8 @@ def _array_entry(leaf: Leaf) -> dict[str, Any]:
 @functools.lru_cache(maxsize=1024)
 def _sharding_entry(sharding: Any) -> str | None:
     """A large mesh over all devices is stored without their list, which would be repeated for every leaf."""
+    if isinstance(sharding, str):  # a stored entry, which a copy keeps
+        return sharding
     if isinstance(sharding, jax.sharding.SingleDeviceSharding):
         return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": str(*sharding.device_set)})
     if not isinstance(sharding, jax.sharding.NamedSharding):

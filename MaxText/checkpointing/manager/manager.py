@@ -97,6 +97,7 @@ class CheckpointManager:
                     self._channel, self.directory, options, conventions
                 )
                 resources.callback(self._writer.close)
+                self._schedule.obey(self._writer.mailbox)
                 self._saver = Saver(self._channel, self._writer, options, conventions, self._config, on_event)
                 for registry, entry in (
                     (at_exit.closers(), self.close),
@@ -159,7 +160,10 @@ class CheckpointManager:
         self._schedule.advance_to(step)
         if due := self._is_due_now(step, force):
             self._schedule.saved()
-        return self._saver.save(Contents(step, named(state, data_iterator, items), metrics, metadata), due)
+        started = self._saver.save(Contents(step, named(state, data_iterator, items), metrics, metadata), due)
+        if due:
+            self._schedule.answer(step, self.current_save)
+        return started
 
     def save_last(self, step: int, state: Any, data_iterator: Any = None, **extras: Any) -> bool:
         """`save` for the run's last step: forced if `save_checkpoint_on_completion` is set."""
@@ -197,7 +201,7 @@ class CheckpointManager:
         return False
 
     def reached_preemption(self, step: float) -> bool:
-        """Whether some process got SIGTERM, and all should stop after `step`; `save(step)` then saves.
+        """Whether all should stop after `step`, for SIGTERM or `maxtext-ckpt stop`; `save(step)` then saves.
 
         All get True at the same step. Long work between steps can ask too, with a fraction: 7.5.
         """
@@ -206,6 +210,11 @@ class CheckpointManager:
         preempted = self._schedule.reached_preemption(step)
         self._saver.poll()
         return preempted
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether `reached_preemption` holds because of `maxtext-ckpt stop`, so that no restart is wanted."""
+        return self._schedule is not None and self._schedule.is_told_to_stop
 
     @property
     def is_saving(self) -> bool:
@@ -360,7 +369,7 @@ class CheckpointManager:
         """Deletes a step. One that this package did not write is only moved to `set_aside`.
 
         Raises:
-            UsageError: there is no such step.
+            UsageError: there is no such step, or it is pinned.
         """
         self._changing(step).delete(self._channel, step)
 

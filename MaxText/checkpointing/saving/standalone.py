@@ -53,24 +53,27 @@ def save(
     with _one_save_at_a_time:
         channel = _shared_channel()
         channel.timeout = options.checkpoint_timeout_seconds
-        launch_id, renames_folders = channel.lead(f"looking at {target}", functools.partial(_prepare, target))
+        launch_id, renames_folders = channel.lead(f"looking at {target}", functools.partial(prepare, target))
         contents = Contents(listing.number_in(target.name) or 0, named(state, None, items), metadata=metadata)
         origin = {"run_id": launch_id, "launch_id": launch_id, "config": as_json("config", config)}
         draft = take_draft(
             channel, f"saving {target}", contents, options, target.capabilities.chunk_bytes, **origin
         )
-        strategy = commit.strategy(renames_folders)(target.parent, launch_id, _OneName(target.name))
+        strategy = commit.strategy(renames_folders)(target.parent, launch_id, OneName(target.name))
         write_step(channel, strategy, draft, options, guard=lambda: None)
     logger.info("Saved %s (%s).", target, format_bytes(sum(leaf.nbytes for leaf in draft.manifest.leaves)))
 
 
 @dataclasses.dataclass(frozen=True)
-class _OneName(StepNames):
+class OneName(StepNames):
+    """The prefix is the whole name."""
+
     def of(self, step: int) -> str:
         return self.prefix
 
 
-def _prepare(target: Location, progress: Progress) -> tuple[str, bool]:
+def prepare(target: Location, progress: Progress) -> tuple[str, bool]:
+    """Refuses a target that is taken. Returns an id for the save, and whether folders are renamed there."""
     found, launch_id = listing.examine(target, 0), lease.new_id()
     if found.state is not State.EMPTY and not (found.ours and found.state is State.UNFINISHED):
         raise UsageError(f"{target} exists, and nothing is overwritten. Choose another path, or remove it.")

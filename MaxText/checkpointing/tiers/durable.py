@@ -11,11 +11,12 @@ from ...runtime.errors import DamageError, StallError, StorageError, UsageError,
 from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..directory import commit, lease, step_info
+from ..directory import commit, lease, pins, step_info
 from ..directory import listing as folders
 from ..directory.finding import open_folder
 from ..directory.lease import Lineage
 from ..directory.listing import State, StepFolder
+from ..directory.mailbox import Mailbox
 from ..directory.step_info import StepInfo
 from ..format import manifest
 from ..format.checkpoint import Checkpoint
@@ -265,7 +266,9 @@ class DurableTier(DurableSteps, Tier):
         """A step that we did not write is only set aside."""
 
         def delete(progress: Progress) -> None:
-            if folders.examine(folder := self.location / self.steps[step], step).ours:
+            if pins.is_pinned(folder := self.location / self.steps[step]):
+                raise UsageError(f"{folder} is pinned. `maxtext-ckpt pin RUN {step} --undo` releases it.")
+            if folders.examine(folder, step).ours:
                 self._own.delete(folder)
                 self._own.wait_for_deletions(progress)
             else:
@@ -295,6 +298,10 @@ class DurableTier(DurableSteps, Tier):
         channel.lead("checking the free space", check)
 
     # These do nothing on any process but 0.
+
+    @property
+    def mailbox(self) -> Mailbox | None:
+        return self._keeper.lease.mailbox if self._keeper else None
 
     def record_lineage(self) -> None:
         if self._keeper:

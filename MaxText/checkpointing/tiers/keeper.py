@@ -10,7 +10,7 @@ from ...runtime.errors import CheckpointError
 from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..directory import commit, lease, listing
+from ..directory import commit, lease, listing, pins
 from ..directory.janitor import Janitor
 from ..directory.lease import Launch, Lease
 from ..directory.listing import State, StepFolder, StepNames
@@ -127,6 +127,8 @@ class Keeper:
 
     def _may_go(self, folder: StepFolder) -> bool:
         """By what the folder is now: someone may have replaced or protected it since we last looked."""
+        if pins.is_pinned(folder.location):
+            return False
         now = listing.examine(folder.location, folder.step)
         if now.ours and now.location.is_write_protected:
             logger.warning("%s is write-protected, so it is kept.", now.location)
@@ -141,7 +143,11 @@ class Keeper:
             self.lease.check()
             self._erase_later(self.commit.retire(step))
         else:
-            self._janitor.add(step, lambda progress: self.commit.erase(self.commit.retire(step), progress))
+            self._janitor.add(step, functools.partial(self._retire_and_erase, step))
+
+    def _retire_and_erase(self, step: Location, progress: Progress) -> None:
+        if not pins.is_pinned(step):  # while it waited for the janitor
+            self.commit.erase(self.commit.retire(step), progress)
 
     def _move_into(self, trash: Location, step: Location, progress: Progress) -> None:
         name = f"{step.name}-{lease.new_id()}" if (trash / step.name).exists() else step.name
