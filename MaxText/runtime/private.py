@@ -1,7 +1,6 @@
 """The few things that we need and that JAX and Python offer under private names only."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -43,16 +42,11 @@ def array_from_shards(
     if values and isinstance(values[0], jax.Array):
         make: Any = array.ArrayImpl
         return make(kind, sharding, values, committed, _skip_checks=True)
-    if copy:  # which jaxlib can combine neither with rearranging, nor with one buffer for just some devices
-        shared = not sharding.is_fully_replicated and sharding.num_devices > _cell_count(kind, sharding)
-        values = [np.array(value, order="C", copy=shared or None) for value in values]
+    if copy:  # which jaxlib cannot combine with rearranging, nor with replicas that share their memory
+        values = [np.array(value, order="C") for value in values]
     return xla_client.batched_device_put(
         kind, sharding, values, list(shards), committed, copy, enable_x64=True
     )
-
-
-def _cell_count(kind: Any, sharding: Any) -> int:
-    return kind.size // max(1, math.prod(sharding.shard_shape(kind.shape)))
 
 
 def before_exit(callback: Callable[[], None]) -> None:

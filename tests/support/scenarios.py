@@ -43,6 +43,7 @@ class Scenarios:
     def test(self, file, processes, devices):
         results = []
 
+        @pytest.mark.slow
         @pytest.mark.parametrize("name", self.functions)
         def test(name, tmp_path):
             if not results:

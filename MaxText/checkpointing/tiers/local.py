@@ -11,6 +11,7 @@ from typing import Literal
 
 import jax
 
+from ...runtime import threads
 from ...runtime.agreement import Channel, name_processes
 from ...runtime.errors import CheckpointError, DamageError, UsageError, explain
 from ...runtime.log import logger
@@ -30,6 +31,7 @@ from . import gathering
 from .durable import DurableTier
 from .tier import Offer, Tier
 
+_LEASE_SECONDS = 2.0
 _PART = re.compile(r"([0-9]+)\.([0-9a-f]{16})\.part([0-9]+)")
 
 
@@ -121,7 +123,9 @@ class LocalTier(Tier):
         positions = draft.items.positions
 
         def vote(progress: Progress) -> dict[str, str]:
-            self._durable.raise_if_superseded()
+            # An outage of the checkpoint folder must not hold up local saves, which matter most then.
+            with contextlib.suppress(OSError, TimeoutError):
+                threads.start("checking the lease", self._durable.check_lease).result(_LEASE_SECONDS)
             self._durable.record_lineage()
             return {item: own.entry for item, own in positions.items()}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import itertools
 import json
 import random
 import shutil
@@ -12,10 +13,11 @@ import pytest
 
 from MaxText import checkpointing
 from MaxText.checkpointing import DamageError
+from MaxText.checkpointing.arrays.checksums import checksum
 from MaxText.checkpointing.format.native import read_manifest
 from MaxText.checkpointing.format.range_reader import reading
 from MaxText.runtime import tensorstores
-from MaxText.runtime.storage import locate
+from MaxText.runtime.storage import DiskLocation, locate
 from tests.support.states import (
     Position,
     assert_same,
@@ -26,6 +28,7 @@ from tests.support.states import (
     manager,
     noise,
     restore,
+    save,
 )
 
 
@@ -116,6 +119,60 @@ def test_storage_that_fails_is_not_damage(tmp_path, name):
     with pytest.raises(checkpointing.StorageError):
         restore(tmp_path, state_at(0))
     assert not (tmp_path / "set_aside").exists()
+
+
+@pytest.mark.parametrize("method", ["read_bytes", "read_into"])
+@pytest.mark.parametrize("fault", ["flip", "ENODEV"])
+def test_a_fault_in_transit_sets_no_step_aside(tmp_path, monkeypatch, method, fault):
+    run_with_three_steps(tmp_path)
+    read, spoiled = getattr(DiskLocation, method), set()
+
+    def unreliable(file, *args):
+        result = read(file, *args)
+        if file in spoiled or not str(file).startswith(str(tmp_path / "3")):
+            return result
+        spoiled.add(file)
+        if fault == "ENODEV":
+            raise OSError(errno.ENODEV, "No such device")
+        if method == "read_bytes":
+            return result[:-1] + bytes([result[-1] ^ 1])
+        args[1][0][0] ^= 1
+        return result
+
+    monkeypatch.setattr(DiskLocation, method, unreliable)
+    assert_same(restore(tmp_path, state_at(0), Position()).state, state_at(3))
+    assert spoiled
+
+
+def test_a_manifest_with_one_more_field_is_not_damage(tmp_path):
+    run_with_three_steps(tmp_path)
+    file = tmp_path / "3/_MANIFEST.json"
+    sealed = file.read_bytes()
+    file.write_text(json.dumps({**json.loads(sealed), "note": "by hand"}, indent=2))
+    assert restore(tmp_path, state_at(0)).step == 3
+    content = {**json.loads(sealed), "crc32c": "00000000", "from a later release": 1}
+    content["leaves"][0]["new"] = content["items"]["items"]["new"] = 1
+    blank = json.dumps(content).encode()
+    file.write_bytes(blank.replace(b"00000000", b"%08x" % checksum(blank), 1))
+    assert restore(tmp_path, state_at(0)).step == 3
+
+
+@pytest.mark.parametrize("use_ocdbt", [True, False])
+def test_a_data_file_that_holds_anothers_bytes_is_damage(tmp_path, use_ocdbt):
+    options = {"checkpoint_storage_use_ocdbt": use_ocdbt, "checkpoint_storage_concurrent_gb": 2**-14}
+    for step in (1, 2):
+        save(tmp_path, [noise((2048,), seed=2 * step + leaf) for leaf in range(2)], step, **options)
+    old, new = (
+        [x for x in files_in(tmp_path / step) if {"c", "ocdbt.process_0"} & set(x.parts)] for step in "12"
+    )
+    assert len(new) > 1
+    for file, other in itertools.product(new, old + new):
+        good = file.read_bytes()
+        if other != file:
+            file.write_bytes(other.read_bytes())
+            with pytest.raises(DamageError, match="belongs to another save, or to another place"):
+                checkpointing.load(tmp_path)
+            file.write_bytes(good)
 
 
 def test_a_transient_read_error_is_retried_and_a_refusal_is_not():

@@ -1,7 +1,9 @@
 """Four real processes with two devices each, in two slices."""
 
+import itertools
 import os
 import signal
+import threading
 import time
 
 import jax
@@ -111,24 +113,34 @@ def every_mode_is_exact_on_any_mesh_and_reads_each_chunk_once(folder):
 def reading_overlaps_the_exchange_and_a_slow_reader_is_waited_for(folder):
     save(folder, replicated_slices(), checkpoint_storage_concurrent_gb=2**-12)
     events, read_chunks, run = [], NativeCheckpoint.read_chunks, exchange.Exchange.run
+    exchanging, overlapped = threading.Event(), threading.Event()
 
     def slow_read(*args):
-        time.sleep(0.8 if me() == 1 else 0)
-        events.append("read")
+        time.sleep(0.8 if me() == 1 else 0.2)
+        if exchanging.is_set():
+            overlapped.set()
         return read_chunks(*args)
+
+    def held_exchange(*args):
+        """The first lasts until a read is seen beside it."""
+        events.append("exchange")
+        exchanging.set()
+        if len(events) == 1 and me() < 2:
+            overlapped.wait(10)
+        exchanging.clear()
+        return run(*args)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(NativeCheckpoint, "read_chunks", slow_read)
-        patch.setattr(exchange.Exchange, "run", lambda *args: events.append("exchange") or run(*args))
+        patch.setattr(exchange.Exchange, "run", held_exchange)
         options = {
             "num_slices": 2,
             "checkpoint_storage_concurrent_gb": 2**-10,
-            "checkpoint_timeout_seconds": 3,
         }
         restored = restore(folder, replicated_slices(), enable_single_replica_ckpt_restoring=True, **options)
     assert_restored(restored.state)
     assert events.count("exchange") >= 3
-    assert ("read" in events[events.index("exchange") :]) == (me() < 2)
+    assert overlapped.is_set() == (me() < 2)
 
 
 @scenario
@@ -268,6 +280,23 @@ def all_save_the_same_steps_by_the_clock_and_on_one_sigterm(folder):
     assert gather((step, saved)) == [[step, saved]] * 4
     assert saver.all_steps() == saved
     assert saved[-1] == step
+
+
+@scenario
+def all_put_off_the_same_saves(folder):
+    release, saved = threading.Event(), []
+    held = {"w": checkpointing.Deferred((1,), np.float64, lambda: np.ones(int(release.wait(200))))}
+    with manager(folder, checkpoint_period=1000, checkpoint_put_off_when_busy=True) as saver:
+        assert saver.save(0, held)
+        assert not saver.save(1000, held)
+        release.set()
+        for step in itertools.count(1001):
+            time.sleep(0.01 * (1 + me()))
+            if saver.save(step, held):
+                saved.append(step)
+                break
+    assert gather(saved) == [saved] * 4
+    assert saver.all_steps() == [0, *saved]
 
 
 @scenario

@@ -6,6 +6,7 @@ import os
 import pathlib
 import shutil
 import signal
+import sys
 import time
 
 import jax
@@ -77,10 +78,25 @@ def test_timed_saves_follow_the_clock_and_wait_for_a_running_save():
     assert due == [3, 7]
 
 
-def test_a_step_that_saves_nothing_does_no_io(tmp_path):
-    with manager(tmp_path / "run", checkpoint_period=100) as saver:
-        (tmp_path / "run").rename(tmp_path / "away")
-        assert not any(saver.save(step, {"not even looked at": object()}) for step in range(1, 100))
+@pytest.mark.parametrize("options", [{}, {"checkpoint_period_seconds": 1000, "checkpoint_keep_best": 1}])
+def test_a_step_that_saves_nothing_does_no_io(tmp_path, options):
+    def note(frame, event, function):
+        """Every request to storage goes through its package, here or on a thread that is given work."""
+        file = pathlib.Path(frame.f_code.co_filename)
+        if event == "call" and (file.parent.name == "storage" or file.name in ("threads.py", "board.py")):
+            calls.append(frame.f_code.co_qualname)
+        if event == "c_call" and function.__module__ in ("posix", "io", "_io") and function is not os.getpid:
+            calls.append(function.__name__)
+
+    calls, state = [], {"not even looked at": object()}
+    with manager(tmp_path, checkpoint_period=100, **options) as saver:
+        saver.save(0, STATE)
+        sys.setprofile(note)
+        try:
+            busy = [saver.save(step, state) or saver.reached_preemption(step) for step in range(1, 100)]
+        finally:
+            sys.setprofile(None)
+    assert (calls, any(busy)) == ([], False)
 
 
 def test_nothing_saved_is_none_and_a_missing_step_is_an_error(tmp_path):

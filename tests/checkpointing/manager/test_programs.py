@@ -18,6 +18,8 @@ from MaxText import checkpointing
 from tests.support.processes import REPOSITORY, Job, environment, run_job
 from tests.support.states import files_in, manager, restore
 
+pytestmark = pytest.mark.slow
+
 PREAMBLE = """
 import sys, time
 import jax, numpy as np
@@ -42,6 +44,73 @@ def test_leaving_the_program_waits_for_the_save_and_never_exits_0_without_it(tmp
     (result,) = run_job([*program(leaving, tmp_path / "bad"), 4])
     assert result.returncode != 0
     assert "w was promised as float64[3]" in result.stderr
+
+
+def test_forked_children_are_no_part_of_the_job(tmp_path):
+    forking = """
+        import gc, multiprocessing, os, signal
+        fork = multiprocessing.get_context("fork")
+        slow = {"w": Deferred((3,), np.float64, lambda: time.sleep(1) or np.ones(3))}
+        with CheckpointManager(folder) as manager:
+            manager.save(0, slow)
+            with fork.Pool(2) as pool:  # which ends its workers by SIGTERM
+                pool.map_async(time.sleep, [600, 600])
+                time.sleep(0.2)
+            (child := fork.Process(target=time.sleep, args=[600])).start()
+            child.terminate()
+            child.join()
+            if not (pid := os.fork()):
+                try:
+                    manager.save(1, slow, force=True)
+                except UsageError:
+                    sys.exit(7 if gc.isenabled() else 1)  # through the block, and the exit hooks
+            print(child.exitcode, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            print(any(manager.reached_preemption(step) for step in range(1, 4)))
+            manager.save(4, slow, force=True)
+        print(manager.all_steps())
+    """
+    (result,) = run_job(program(forking, tmp_path))
+    assert (result.returncode, result.stdout) == (0, "-15 7\nFalse\n[0, 4]\n"), result.stderr
+
+
+ONE_HOST_FAILS = """
+    import atexit
+    from jax.experimental import multihost_utils
+    initialize_distributed()
+    atexit.register(print, "exit handler")
+    with CheckpointManager(folder) as manager:
+        manager.save(0, {"w": Deferred((3,), np.float64, lambda: time.sleep(1) or np.ones(3))})
+        multihost_utils.sync_global_devices("together")
+        if jax.process_index() == int(sys.argv[2]):
+            FAILURE
+        multihost_utils.sync_global_devices("alone")
+"""
+
+
+@pytest.mark.parametrize(
+    ("process", "failure", "cause"),
+    [(1, "raise ValueError('bad batch')", "bad batch"), (0, "sys.exit('no data')", "no data")],
+)
+def test_one_hosts_error_ends_a_users_own_trainer_with_its_cause(tmp_path, process, failure, cause):
+    arguments = [*program(ONE_HOST_FAILS.replace("FAILURE", failure), tmp_path), process]
+    results = run_job(arguments, processes=2, timeout=200)  # JAX itself would wait for 300 s
+    assert all(result.returncode == 1 and cause in result.stderr for result in results), results
+    assert f"Process {process} failed" in results[1 - process].stderr
+    assert checkpointing.load(tmp_path)["w"].tolist() == [1, 1, 1]
+
+
+def test_the_watch_leaves_alone_a_job_that_handles_its_errors_and_shuts_jax_down(tmp_path):
+    orderly = """
+        import contextlib
+        initialize_distributed()
+        with contextlib.suppress(ValueError), CheckpointManager(folder) as manager:
+            manager.save(0, {"w": np.ones(3)})
+            raise ValueError
+        jax.distributed.shutdown()
+        print("done")
+    """
+    results = run_job(program(orderly, tmp_path), processes=2, timeout=200)
+    assert [(result.returncode, result.stdout) for result in results] == [(0, "done\n")] * 2, results
 
 
 def test_a_manager_in_a_job_that_was_not_joined_says_what_to_call(tmp_path):
