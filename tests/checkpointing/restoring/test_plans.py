@@ -1,7 +1,6 @@
 """The pure planners, on random topologies."""
 
 import collections
-import math
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 
 from MaxText.checkpointing.arrays.tiling import Tiling, cut, indices, overlaps, whole
 from MaxText.checkpointing.arrays.tree import Kind, Leaf, grid_of
-from MaxText.checkpointing.restoring.exchange_plan import ExchangePlanner
 from MaxText.checkpointing.restoring.plan import Need, plan_restore
 from MaxText.checkpointing.saving import plan as save_plan
 
@@ -81,7 +79,7 @@ def needs(draw):
     return Need(shape, 4, chunk_shape, wanted, Tiling.of(grid, holders))
 
 
-def simulate(all_needs, count, read_once, round_bytes, unit=1):
+def simulate(all_needs, count, read_once, round_bytes):
     """Carries the plans out on paper: who read each chunk, who got each piece, and the bytes received."""
     plans = [plan_restore(all_needs, process, read_once, round_bytes) for process in range(count)]
     reads, got, received = collections.defaultdict(list), collections.Counter(), collections.Counter()
@@ -94,7 +92,6 @@ def simulate(all_needs, count, read_once, round_bytes, unit=1):
             for chunk, cells in own.items():
                 reads[need, chunk].append(process)
                 got.update((process, need, chunk, cell) for cell in cells)
-    planners = [ExchangePlanner(plans[0].routes, process, count, unit) for process in range(count)]
     for rounds in zip(*(plan.rounds for plan in plans), strict=True):
         sizes = rounds[0].route_bytes
         held = [
@@ -104,13 +101,11 @@ def simulate(all_needs, count, read_once, round_bytes, unit=1):
         for process, routes in enumerate(held):
             for key in {(piece.need, piece.chunk) for pieces in routes.values() for piece in pieces}:
                 reads[key].append(process)
-        for views in zip(*(planner.transfers(sizes) for planner in planners), strict=True):
-            assert len(set(views[0].pairs.values())) == len(views[0].pairs)
-            for sender, receiver in views[0].pairs.items():
-                assert views[sender].sends == views[receiver].receives
-                assert sum(sizes[route] for route in views[sender].sends) <= views[0].slot_bytes
-                held[receiver] |= {route: held[sender][route] for route in views[sender].sends}
-                received[receiver] += views[0].slot_bytes
+        for route, nbytes in sizes.items():
+            reader, receivers = plans[0].routes[route]
+            for receiver in receivers:
+                held[receiver][route] = held[reader][route]
+                received[receiver] += nbytes
         for process, routes in enumerate(held):
             for route, pieces in routes.items():
                 assert pieces == rounds[process].pieces[route]
@@ -135,27 +130,20 @@ def test_every_process_gets_each_piece_once_from_someone_who_may_read_it(all_nee
                     expected[process, number, chunk, cell] += 1
                     needed[process] += cut(np.empty(need.chunk_shape, np.int32), box).nbytes
     assert got == expected
-    assert all(received[process] <= 2 * needed[process] for process in received)
+    assert all(received[process] <= needed[process] for process in received)
 
 
 @pytest.mark.parametrize("readers", [16, 512], ids=["single_slice", "striped"])
-def test_on_512_hosts_each_receives_at_most_twice_its_need_in_few_bounded_transfers(readers):
+def test_on_512_hosts_every_byte_is_read_once_in_bounded_rounds(readers):
     hosts, round_bytes = 512, 128 * 2**20
     sharded = Tiling.of((128, 1), {(cell, 0): set(range(cell // 8, hosts, 16)) for cell in range(128)})
     may_read = tuple(range(readers))
     matrices = [Need((4096, 11008), 4, (32, 11008), sharded, whole(may_read, 2))] * 100
     norms = [Need((4096,), 4, (4096,), whole(tuple(range(hosts)), 1), whole(may_read, 1))] * 65
     plan = plan_restore(matrices + norms, 37, read_once=True, round_bytes=round_bytes)
-    planner = ExchangePlanner(plan.routes, 37, hosts, unit=32)
-    received, needed = np.zeros(hosts), 100 * 4096 * 11008 * 4 / 16 + 65 * 4096 * 4
     assert (
         sum(sum(round_.route_bytes.values()) for round_ in plan.rounds)
         == 100 * 4096 * 11008 * 4 + 65 * 4096 * 4
     )
     for round_ in plan.rounds:
         assert sum(piece.nbytes for pieces in round_.pieces.values() for piece in pieces) <= 1.1 * round_bytes
-        transfers = planner.transfers(round_.route_bytes)
-        assert len(transfers) <= 6 * math.log2(hosts)
-        for transfer in transfers:
-            received[list(transfer.pairs.values())] += transfer.slot_bytes
-    assert 0.9 * needed < received.max() <= 2 * needed
