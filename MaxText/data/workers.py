@@ -1,7 +1,7 @@
 """Runs streams in child processes that outlast a request to stop, but never their parent.
 
-A preempted trainer still needs a batch or two, so a worker ignores SIGINT and SIGTERM. It leaves when its
-standard input closes, which the kernel sees to however the parent ends. Workers are not started through
+A preempted trainer still needs a batch or two, so a worker ignores the signals that ask a job to save or
+stop. It leaves when its standard input closes, however the parent ends. Workers are not started through
 `multiprocessing`, which would run the trainer's main module again in each.
 
 A worker is sent its job as a line of JSON. For each batch it answers with a line that holds its streams'
@@ -14,7 +14,6 @@ import dataclasses
 import json
 import math
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -29,11 +28,12 @@ from .streaming.host_rows import Step
 from .streaming.schedule import Position, Schedule
 from .streams import FIELDS, Bookmark, Recipe
 
+_IGNORED = ("SIGINT", "SIGTERM", "SIGUSR1")
 # The signals are ignored before the slow imports; the parent's search path makes them find the same code.
 _BOOTSTRAP = f"""
 import signal, sys
-signal.signal({signal.SIGINT:d}, signal.SIG_IGN)
-signal.signal({signal.SIGTERM:d}, signal.SIG_IGN)
+for number in signal.valid_signals() & {{getattr(signal, name, 0) for name in {_IGNORED}}}:
+    signal.signal(number, signal.SIG_IGN)
 sys.path[:] = sys.argv[1:]
 from {__name__} import _serve
 _serve()

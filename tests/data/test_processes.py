@@ -102,6 +102,7 @@ def test_a_worker_outlasts_requests_to_stop_and_its_death_is_reported(open_batch
     assert os.getpgid(worker.pid) != os.getpgid(0)
     worker.send_signal(signal.SIGINT)
     worker.send_signal(signal.SIGTERM)
+    worker.send_signal(signal.SIGUSR1)
     digests(batches, 8)
     worker.kill()
     with pytest.raises(CheckpointError, match=rf"worker \(process {worker.pid}\) was killed by signal 9"):

@@ -142,5 +142,5 @@ def _same(one: Any, other: Any) -> bool:
     """A bookmark of the user's may hold arrays."""
     if one is other:
         return True
-    (ours, shape), (theirs, other_shape) = jax.tree.flatten(one), jax.tree.flatten(other)
-    return shape == other_shape and all(np.all(a == b) for a, b in zip(ours, theirs, strict=True))
+    ours, theirs = (dict(jax.tree.leaves_with_path(bookmark)) for bookmark in (one, other))
+    return ours.keys() == theirs.keys() and all(np.array_equal(ours[path], theirs[path]) for path in ours)
