@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from ..runtime.errors import UsageError, listing
 from ..runtime.storage import locate
-from .schema import FLAGS, Config
-from .sources import Setting, Settings
-from .values import parse
+from .review import summary, value_of
+from .schema import Config
+from .setting import Settings
 
 _BYTE_VOCABULARY = 258
 
@@ -17,23 +16,17 @@ Contradiction = tuple[str, list[str]]
 
 
 def resolve(settings: Settings) -> Config:
-    config = Config(**{key: _value(setting) for key, setting in settings.items()})
-    for problem, keys in (
+    config = Config(**{key: value_of(setting) for key, setting in settings.items()})
+    contradictions = (
         *_checkpoint_contradictions(config),
         *_mesh_contradictions(config),
         *_data_contradictions(config),
         *_model_contradictions(config),
         *_training_contradictions(config),
-    ):
-        raise UsageError(problem + listing([str(settings[key]) for key in keys]))
+    )
+    if problems := [text + listing([str(settings[key]) for key in keys]) for text, keys in contradictions]:
+        raise UsageError(summary(problems))
     return _with_derived_values(config)
-
-
-def _value(setting: Setting) -> Any:
-    try:
-        return parse(setting.text, FLAGS[setting.key])
-    except ValueError as error:
-        raise UsageError(f"{setting}: {error}") from None
 
 
 def _checkpoint_contradictions(config: Config) -> Iterator[Contradiction]:
@@ -83,7 +76,7 @@ def _data_contradictions(config: Config) -> Iterator[Contradiction]:
     if config.dataset_type == "synthetic":
         if evaluates and config.eval_steps == -1:
             yield "Synthetic data has no end, so evaluation needs a length.", ["dataset_type", "eval_steps"]
-        if config.num_epoch:
+        if config.num_epoch not in (None, 1):  # 1 is the default in Google's MaxText.
             yield "Synthetic data has no end, and so no epochs.", ["dataset_type", "num_epoch"]
         return
     if not (config.grain_train_files or config.eval_only):

@@ -1,53 +1,44 @@
 """Collects the settings of a run from files, arguments and the environment, each with its origin."""
 
 import dataclasses
-import difflib
 import json
 import pathlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import yaml
 
 from ..runtime.errors import UsageError
 from ..runtime.storage import Location, locate
+from . import maxtext_flags
+from .presets import base_file, configs_folder, preset_file
+from .review import review
 from .schema import FLAGS
+from .setting import Setting, Settings, suggestion
 from .values import unquote
 
+__all__ = ["Setting", "Settings", "collect", "gather"]
 
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """A flag as it was written, and where."""
-
-    key: str
-    text: str
-    origin: str
-    is_default: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.key}={self.text or repr('')} ({self.origin})"
-
-
-Settings = dict[str, Setting]
-
-
-def configs_folder() -> pathlib.Path:
-    """The configs that ship with this package: inside it when installed, beside it in a checkout."""
-    package = pathlib.Path(__file__).resolve().parents[1]
-    installed = package / "configs"
-    return installed if (installed / "base.yml").is_file() else package.parent / "configs"
+_MOST_NESTED_ITEMS = 10_000
 
 
 def gather(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
-    """The winning setting of every flag: base.yml < the model preset < the user's files < overrides."""
-    if not argv or ("=" in argv[0] and argv[0].partition("=")[0] in FLAGS):
-        raise UsageError("The first argument must be a config file, as in: quickstart.yml steps=100")
-    base = _read(_base_file())
-    defaults = {key: Setting(key, setting.text, "the default", True) for key, setting in base.items()}
-    files = _read_with_bases(_find(argv[0], locate("."), "The config file"))
-    overrides = _unique([*map(_from_argument, argv[1:]), *_from_environment(environ)])
+    """The winning setting of each of our flags. Raises a `UsageError` for all that cannot pass."""
+    return review(collect(argv, environ)).settings
+
+
+def collect(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
+    """The winning setting of every key: base.yml < the model preset < the user's files < overrides."""
+    base = _read(base_file())
+    defaults = {key: Setting(key, s.text, "the default", True, s.is_nested) for key, s in base.items()}
+    has_file = bool(argv) and not _is_override(argv[0])
+    files = _read_with_bases(_find(argv[0], locate("."), "The config file")) if has_file else {}
+    overrides = _unique([*map(_from_argument, argv[has_file:]), *_from_environment(environ)])
+    defaults |= {key: setting for key, setting in files.items() if setting.is_default}
+    files = {key: setting for key, setting in files.items() if not setting.is_default}
 
     model_name = (defaults | files | overrides)["model_name"]
-    preset = _preset(model_name)
+    preset = _read(file) if (file := preset_file(model_name.text)) else {}
     # A copy of base.yml sets every flag without meaning to.
     is_shadowed = preset and preset.keys() <= files.keys()
     if is_shadowed and (
@@ -60,8 +51,10 @@ def gather(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     return defaults | preset | files | overrides
 
 
-def _base_file() -> Location:
-    return locate(configs_folder() / "base.yml")
+def _is_override(argument: str) -> bool:
+    """A file's name may hold an equals sign too."""
+    key, equals, _ = argument.partition("=")
+    return bool(equals) and (key in FLAGS or not locate(argument).is_file())
 
 
 def _find(name: str, folder: Location, subject: str) -> Location:
@@ -77,31 +70,36 @@ def _find(name: str, folder: Location, subject: str) -> Location:
     if is_relative and packaged.is_file():
         return locate(packaged)
     names = [path.relative_to(configs_folder()).as_posix() for path in configs_folder().rglob("*.yml")]
-    raise UsageError(f"{subject} {name} does not exist.{_suggestion(name, names)}")
+    raise UsageError(f"{subject} {name} does not exist.{suggestion(name, names, cutoff=0.7)}")
 
 
 def _read_with_bases(file: Location, heirs: tuple[Location, ...] = ()) -> Settings:
     if file in heirs:
         raise UsageError(f"base_config goes in a circle: {' -> '.join(map(str, (*heirs, file)))}")
     # base.yml lies below the model preset, even when it, or a checkout's copy of it, is named outright.
-    if _content(file).splitlines() == _content(_base_file()).splitlines():
+    if _content(file).splitlines() == _content(base_file()).splitlines():
         return {}
     settings = _read(file)
+    if _is_maxtexts_base(settings):
+        return {key: dataclasses.replace(setting, is_default=True) for key, setting in settings.items()}
     base = settings.pop("base_config", None)
     if base is None or not base.text:
         return settings
-    base_file = _find(base.text, file.parent, f"{base.origin}: the base_config")
-    return _read_with_bases(base_file, (*heirs, file)) | settings
+    parent = _find(base.text, _folder_of_base(base.text, file), f"{base.origin}: the base_config")
+    return _read_with_bases(parent, (*heirs, file)) | settings
 
 
-def _preset(model_name: Setting) -> Settings:
-    files = {path.stem: path for path in (configs_folder() / "models").glob("*.yml")}
-    name = model_name.text.lower()
-    if name == "default":
-        return {}
-    if name not in files:
-        raise UsageError(f"{model_name}: It must be one of {', '.join(['default', *sorted(files)])}.")
-    return _read(locate(files[name]))
+def _is_maxtexts_base(settings: Settings) -> bool:
+    """Google's base.yml, edited or not. It sets every flag, so it lies below the preset, as ours does."""
+    return "base_config" not in settings and len(settings.keys() - FLAGS.keys()) > len(FLAGS)
+
+
+def _folder_of_base(name: str, file: Location) -> Location:
+    """The file's own, except in MaxText's tree, where a name may also start from the top of `configs`."""
+    top = re.match(r"(.*/maxtext/configs)/", str(file), re.IGNORECASE)
+    if top and not (file.parent / name).exists() and (locate(top[1]) / name).exists():
+        return locate(top[1])
+    return file.parent
 
 
 def _content(file: Location) -> bytes:
@@ -125,7 +123,9 @@ def _read(file: Location) -> Settings:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{file} must consist of `key: value` lines.")
-    return _unique(_from_nodes(key, value, f"{file}:{key.start_mark.line + 1}") for key, value in root.value)
+    settings = (_from_nodes(key, value, f"{file}:{key.start_mark.line + 1}") for key, value in root.value)
+    here = str(file.parent)
+    return _unique(dataclasses.replace(s, text=s.text.replace("{config_dir}", here)) for s in settings)
 
 
 def _no_break_space(content: bytes) -> str:
@@ -138,50 +138,42 @@ def _no_break_space(content: bytes) -> str:
 
 def _from_nodes(key_node: yaml.Node, node: yaml.Node, origin: str) -> Setting:
     key = str(key_node.value)
-    if key != "base_config":
-        _require_flag(key, origin)
-    if key in ("train_data_columns", "trainable_parameters_mask") and isinstance(node, yaml.SequenceNode):
-        return Setting(key, json.dumps([str(item.value) for item in node.value], ensure_ascii=False), origin)
-    if not isinstance(node, yaml.ScalarNode):
-        raise UsageError(
-            f"{key} ({origin}) takes one value, not a list or a mapping. Quote text that starts with [ or {{."
-        )
-    return Setting(key, node.value.strip(), origin)
+    if isinstance(node, yaml.ScalarNode):
+        return Setting(key, node.value.strip(), origin)
+    budget = iter(range(_MOST_NESTED_ITEMS))
+
+    def plain(node: yaml.Node, depth: int) -> object:
+        if depth > 20 or next(budget, None) is None:  # Aliases can make a value endless.
+            raise UsageError(f"{key} ({origin}) is too large, or contains itself.")
+        if isinstance(node, yaml.MappingNode):
+            return {str(plain(name, depth + 1)): plain(value, depth + 1) for name, value in node.value}
+        return node.value if isinstance(node, yaml.ScalarNode) else [plain(n, depth + 1) for n in node.value]
+
+    return Setting(key, json.dumps(plain(node, 0), ensure_ascii=False), origin, is_nested=True)
 
 
 def _from_argument(argument: str) -> Setting:
     key, equals, text = argument.partition("=")
     if not equals:
         raise UsageError(f"The argument {argument!r} is not of the form key=value.")
-    _require_flag(key, "command line")
     return Setting(key, unquote(text), "command line")
 
 
 def _from_environment(environ: Mapping[str, str]) -> Iterable[Setting]:
-    variables = {f"M_{key.upper()}": key for key in FLAGS}
+    ours = {f"M_{key.upper()}": key for key in FLAGS}
+    variables = {f"M_{key.upper()}": key for key, rule in maxtext_flags.RULES.items() if rule.fits} | ours
     for name, text in environ.items():
         if name in variables:
             yield Setting(variables[name], unquote(text), f"variable {name}")
         # Other tools use the prefix too (M_ARENA_MAX), so only a near miss is taken for a mistake.
-        elif name.startswith("M_") and (hint := _suggestion(name.upper(), variables, cutoff=0.85)):
+        elif name.startswith("M_") and (hint := suggestion(name.upper(), ours, cutoff=0.85)):
             raise UsageError(f"The environment variable {name} names no flag.{hint}")
-
-
-def _require_flag(key: str, origin: str) -> None:
-    if key not in FLAGS:
-        hint = _suggestion(key.lower(), FLAGS) or f" All flags are listed in {_base_file()}."
-        raise UsageError(f"{key} ({origin}) is not a flag.{hint}")
 
 
 def _unique(settings: Iterable[Setting]) -> Settings:
     found: Settings = {}
     for setting in settings:
-        if setting.key in found:
+        if setting.key in found and found[setting.key].text != setting.text:
             raise UsageError(f"{setting.key} is set twice: {found[setting.key]} and {setting}. Keep one.")
         found[setting.key] = setting
     return found
-
-
-def _suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
-    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
-    return f" Did you mean {matches[0]}?" if matches else ""

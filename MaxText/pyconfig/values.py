@@ -34,6 +34,21 @@ def parse(text: str, declared: Any) -> Any:
     return value
 
 
+def same(one: str, other: str) -> bool:
+    """Whether two texts spell one value, for a flag whose type is not declared here."""
+    return _spelling(one) == _spelling(other)
+
+
+def _spelling(text: str) -> object:
+    words = re.sub(r"""[][{}'"\s]""", "", text.lower())
+    if words in _TRUTHS:
+        return float(_TRUTHS[words])
+    try:
+        return float(words)
+    except ValueError:
+        return "" if words in ("none", "null", "~") else words
+
+
 @dataclasses.dataclass(frozen=True)
 class Range:
     """A check on a number. `special` is one value outside the range that has a meaning of its own."""

@@ -42,6 +42,27 @@ def test_packaged_configs_are_found_from_any_folder_and_take_a_preset(name):
     assert initialize(name, "model_name=smollm2-135m").base_emb_dim == 576
 
 
+def test_the_config_file_may_be_left_out_or_have_an_equals_sign():
+    assert pyconfig.initialize(RUNNABLE, {}) == initialize("base.yml")
+    assert initialize(write("lr=3.yml", "steps: 7")).steps == 7
+
+
+def test_the_printed_config_says_where_flags_were_set_and_is_a_config_for_the_same_run():
+    arguments = ["quickstart.yml", "run_name=größe #7", r"trainable_parameters_mask=a\.b", "log_period=5"]
+    printed = pyconfig.printout([*arguments, "--print-config"], {})
+    assert 'run_name: "größe #7"  # command line\n' in printed
+    assert "\nadam_b1: 0.9\n" in printed
+    assert pyconfig.initialize([write("printed.yml", printed)], {}) == pyconfig.initialize(arguments, {})
+    assert pyconfig.printout(arguments) is None
+    assert re.fullmatch(r"maxtext-checkpointing \d\S+", pyconfig.printout(["--version"]))
+
+
+def test_config_dir_is_the_folder_of_the_file_that_has_it(tmp_path):
+    write("model/model.yml", "load_parameters_path: '{config_dir}/0'")
+    config = initialize(write("run.yml", "base_config: model/model.yml"))
+    assert config.load_parameters_path == f"{tmp_path}/model/0"
+
+
 def test_a_file_in_the_working_folder_wins_over_the_packaged_one():
     assert initialize(write("quickstart.yml", "steps: 7")).steps == 7
 
@@ -76,7 +97,8 @@ def test_files_from_windows_editors_are_read(encoding):
         (b"steps: \xff", "run.yml is not text"),
         ("base_config: run.yml", "goes in a circle: .*run.yml -> .*run.yml"),
         ("base_config: bse.yml", "run.yml:1: the base_config bse.yml does not exist. Did you mean base.yml"),
-        ("model_name: gpt", r"model_name=gpt \(.*run.yml:1\): It must be one of default, llama2-7b"),
+        ("model_name: gpt", r"model_name=gpt \(.*run.yml:1\): It must be one of default, .*llama2-7b"),
+        ("mesh_axes: &a [*a]", "too large, or contains itself"),
     ],
 )
 def test_a_mistake_in_a_file_is_named_with_its_line(content, message):
@@ -87,8 +109,8 @@ def test_a_mistake_in_a_file_is_named_with_its_line(content, message):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ([], "first argument must be a config file"),
-        (["steps=1"], "first argument must be a config file"),
+        (["steps=1"], "(?s)2 problems:.*Set run_name.*There is no data to train on"),
+        (["setps=1"], r"setps \(command line\) is not a flag. Did you mean steps\?"),
         (["quikstart.yml"], "quikstart.yml does not exist. Did you mean quickstart.yml"),
         (["."], "Cannot read"),
         (["quickstart.yml", "steps", "1"], "'steps' is not of the form key=value"),
