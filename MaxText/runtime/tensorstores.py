@@ -31,9 +31,8 @@ def in_memory(files: dict[str, bytes]) -> Any:
 def _context() -> Any:
     import tensorstore
 
-    return tensorstore.Context(
-        {"file_io_concurrency": {"limit": 16}, "gcs_request_concurrency": {"limit": 64}}
-    )
+    limits = {"file_io_concurrency": 16, "gcs_request_concurrency": 64, "s3_request_concurrency": 64}
+    return tensorstore.Context({name: {"limit": limit} for name, limit in limits.items()})
 
 
 @functools.cache

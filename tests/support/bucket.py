@@ -1,6 +1,12 @@
-"""A Google Cloud Storage emulator on loopback, and an environment in which nothing else is reachable."""
+"""Buckets on loopback, and an environment in which no other is reachable.
 
+gs:// is served by an emulator, and s3:// by SeaweedFS, a real server that `make test` installs.
+"""
+
+import contextlib
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,7 +15,23 @@ import uuid
 
 import pytest
 
+from MaxText.runtime.storage import s3
+
 BUCKET = "test-bucket"
+KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
+READER_KEYS = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": "no-secret-either"}
+
+
+def pytest_configure():
+    hide_aws_settings()
+
+
+def hide_aws_settings():
+    """Without credentials, an s3:// path is refused before any request is sent."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    files = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG")
+    os.environ.update(dict.fromkeys(files, os.devnull), AWS_EC2_METADATA_DISABLED="true")
 
 
 def free_port():
@@ -65,3 +87,98 @@ def emulator(tmp_path_factory):
 def bucket(emulator):
     """An empty gs:// folder."""
     return f"gs://{BUCKET}/{uuid.uuid4().hex[:8]}"
+
+
+def s3_environment(port):
+    return {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_REGION": "us-east-1", **KEYS}
+
+
+@contextlib.contextmanager
+def seaweedfs(program, folder):
+    """Yields the port of an S3 server that has BUCKET."""
+    identities = [
+        {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
+        for (key, secret), actions in (
+            (KEYS.values(), ["Admin", "Read", "List", "Write"]),
+            (READER_KEYS.values(), ["Read", "List"]),
+        )
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    with contextlib.ExitStack() as held:  # all at once, so that they differ
+        ports = {
+            f"{part}.port{kind}": held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for part in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        }
+    flags = ports | {
+        "ip": "127.0.0.1",
+        "dir": ".",
+        "master.telemetry": "false",
+        "master.electionTimeout": "500ms",
+        "master.volumeSizeLimitMB": 1024,
+        "volume.max": 32,
+        "volume.minFreeSpace": "100MiB",
+        "filer.localSocket": "filer.sock",
+        "s3.localSocket": "s3.sock",
+        "s3.port.iceberg": 0,
+        "s3.config": "s3.json",
+    }
+    command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
+    with open(folder / "log", "wb") as log:
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    try:
+        _make_bucket(ports["s3.port"], server, folder / "log")
+        yield ports["s3.port"]
+    finally:
+        server.kill()
+        server.wait()
+
+
+def _make_bucket(port, server, log):
+    import botocore.config
+    import botocore.exceptions
+    import botocore.session
+
+    client = botocore.session.Session().create_client(
+        "s3",
+        "us-east-1",
+        endpoint_url=f"http://127.0.0.1:{port}",
+        config=botocore.config.Config(retries={"total_max_attempts": 1}),
+        **{name.lower(): value for name, value in KEYS.items()},
+    )
+    deadline = time.monotonic() + 180
+    not_yet = (botocore.exceptions.BotoCoreError, client.exceptions.ClientError)
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(*not_yet):
+            client.create_bucket(Bucket=BUCKET)
+        with contextlib.suppress(*not_yet):
+            for _ in range(2):  # a young server takes 15 s over its second file
+                client.put_object(Bucket=BUCKET, Key="ready", Body=b"yes")
+            return
+        time.sleep(0.2)
+    raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """Starts SeaweedFS, and points this process and its children at it for the rest of the run."""
+    program = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin") or shutil.which("weed")
+    if not program:
+        give_up = pytest.fail if os.environ.get("REQUIRE_SEAWEEDFS") else pytest.skip
+        give_up("s3:// is tested against SeaweedFS, which `make seaweedfs` installs with micromamba")
+    with seaweedfs(program, tmp_path_factory.mktemp("seaweedfs")) as port:
+        os.environ.update(s3_environment(port))
+        s3.forget_clients()
+        yield port
+
+
+@pytest.fixture
+def s3_bucket(s3_server):
+    """An empty s3:// folder."""
+    return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(params=[pytest.param(scheme, marks=pytest.mark.slow) for scheme in ("gs", "s3")])
+def any_bucket(request):
+    """An empty folder, once for each scheme."""
+    return request.getfixturevalue({"gs": "bucket", "s3": "s3_bucket"}[request.param])

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...runtime.bounded_io import for_each
 from ...runtime.errors import DamageError, StorageError
-from ...runtime.storage import Location
+from ...runtime.storage import Location, SetUpError
 from .manifest import MAX_FILE_BYTES, is_inside
 from .zarr import CHECKSUM_BYTES, Stored
 
@@ -49,6 +49,8 @@ def reading(what: str, read: Callable[[], T]) -> T:
             raise DamageError(f"{what} is missing") from error
         except DamageError as error:
             raise DamageError(f"{what}: {error}") from error
+        except SetUpError:
+            raise
         except OSError as error:
             if error.errno not in _TRANSIENT or (delay := next(delays, None)) is None:
                 raise StorageError(f"Could not read {what}: {error}") from error

@@ -13,9 +13,9 @@ import re
 from ..errors import UsageError
 from . import disk
 from .disk import PARTIAL_SUFFIX, DiskLocation
-from .location import Capabilities, Location
+from .location import Capabilities, Location, SetUpError
 
-__all__ = ["PARTIAL_SUFFIX", "Capabilities", "DiskLocation", "Location", "PathLike", "locate"]
+__all__ = ["PARTIAL_SUFFIX", "Capabilities", "DiskLocation", "Location", "PathLike", "SetUpError", "locate"]
 
 PathLike = str | os.PathLike[str] | Location
 

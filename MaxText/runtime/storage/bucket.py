@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 from ..bounded_io import for_each
 from ..errors import UsageError
+from ..log import logger
 from .location import Capabilities, Location
 
 
@@ -42,3 +43,10 @@ class BucketLocation(Location):
 
     def remove(self) -> None:
         for_each([self / name for name in self.files()] or [self], type(self).remove_file)
+
+    def _warn_of_versions(self) -> None:
+        logger.warning(
+            "%s keeps old versions of its files, so deleting a step frees nothing until a lifecycle rule "
+            "removes them.",
+            type(self)(self.bucket),
+        )

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Self
 
 from ..bounded_io import for_each
 from ..errors import UsageError
+from ..log import logger
 from .location import Buffer, Capabilities, Location
 
 PARTIAL_SUFFIX = ".maxtext-partial"
@@ -84,6 +85,10 @@ class DiskLocation(Location):
 
     def size(self) -> int:
         return os.path.getsize(self.path)
+
+    def version(self) -> object:
+        status = os.stat(self.path)
+        return status.st_size, status.st_mtime_ns
 
     def children(self) -> list[str]:
         try:
@@ -158,6 +163,14 @@ class DiskLocation(Location):
         with contextlib.suppress(FileNotFoundError):
             os.remove(self.path)
 
+    def check_for_run(self) -> None:
+        if self._mount_type() == "fuse.gcsfuse":
+            logger.warning(
+                "The checkpoint folder is on a gcsfuse mount; its gs:// address is the safer way there. "
+                "Unless it is mounted with --implicit-dirs --metadata-cache-ttl-secs=0, and without a list "
+                "cache, it can hide steps and newer launches."
+            )
+
     @property
     def is_link(self) -> bool:
         return os.path.islink(self.path)
@@ -171,11 +184,16 @@ class DiskLocation(Location):
             not os.stat(folder).st_mode & 0o222 or not os.access(folder, os.W_OK) for folder in folders
         )
 
+    def file_id(self) -> object:
+        status = os.lstat(self.path)
+        return (status.st_dev, status.st_ino) if status.st_nlink > 1 else self
+
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 
     def renames_folders(self) -> bool:
-        if self._is_on_fuse():  # Trying proves nothing: gcsfuse may rename a small folder, but no large one.
+        # Trying proves nothing: gcsfuse may rename a small folder, but no large one.
+        if self._mount_type().partition(".")[0] == "fuse":
             return False
         (self / "before" / "file").write_bytes(b"")
         try:
@@ -186,14 +204,14 @@ class DiskLocation(Location):
             self.remove()
         return True
 
-    def _is_on_fuse(self) -> bool:
+    def _mount_type(self) -> str:
         table = pathlib.Path("/proc/self/mounts")
         if not table.exists():
-            return False
+            return ""
         path = pathlib.Path(self.path).resolve()
         mounts = [line.split()[1:3] for line in table.read_text(errors="replace").splitlines()]
         above = [(len(at), kind) for at, kind in mounts if path.is_relative_to(at.replace("\\040", " "))]
-        return bool(above) and max(reversed(above), key=lambda mount: mount[0])[1].partition(".")[0] == "fuse"
+        return max(reversed(above), key=lambda mount: mount[0])[1] if above else ""
 
     def rename(self, target: Self) -> None:
         os.replace(self.path, target.path)

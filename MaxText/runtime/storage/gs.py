@@ -6,14 +6,18 @@ Both retry what is transient.
 import contextlib
 import errno
 import functools
+import json
 import os
+import pathlib
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
 from .. import tensorstores
 from ..errors import UsageError
+from ..log import logger
 from .bucket import BucketLocation
-from .location import Buffer
+from .disk import PARTIAL_SUFFIX
+from .location import Buffer, SetUpError
 
 
 class GcsLocation(BucketLocation):
@@ -48,6 +52,7 @@ class GcsLocation(BucketLocation):
         return memoryview(found.value)
 
     def kvstore_spec(self) -> dict[str, Any]:
+        _require_plain_credentials()
         return {"driver": "gcs", "bucket": self.bucket, "path": f"{self.key}/" if self.key else ""}
 
     def exists(self) -> bool:
@@ -64,6 +69,11 @@ class GcsLocation(BucketLocation):
     def size(self) -> int:
         with self._client() as client:
             return int(client.info(self.path)["size"])
+
+    def version(self) -> object:
+        with self._client() as client:
+            info = client.info(self.path)
+        return [info.get(key) for key in ("size", "generation", "crc32c")]
 
     def children(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._client() as client:
@@ -92,11 +102,24 @@ class GcsLocation(BucketLocation):
 
     def create(self, parts: Iterable[Buffer]) -> None:
         data, store = b"".join(parts), _store(self.bucket)
+        if not data:  # TensorStore's empty upload breaks the emulator, and is retried for many minutes
+            with self._client() as client:
+                client.pipe_file(self.path, data, mode="create")
+            return
         with tensorstores.os_errors():
             written = store.write(self.key, data, if_equal=tensorstores.absent()).result().generation
             # A request that succeeded may have been retried, and then finds its own bytes.
             if not written and store.read(self.key).result().value != data:
                 raise FileExistsError(errno.EEXIST, "The object exists", str(self))
+
+    def append(self, data: bytes) -> None:
+        tail = type(self)(self.path + PARTIAL_SUFFIX)
+        joined = {"sourceObjects": [{"name": self.key}, {"name": tail.key}], "destination": {}}
+        with self._client() as client:
+            once = {"ifGenerationMatch": client.info(self.path)["generation"]}  # though it may be retried
+            tail.write_bytes(data)
+            client.call("POST", "b/{}/o/{}/compose", self.bucket, self.key, json=joined, **once)
+        tail.remove_file()
 
     def copy_to(self, target: Self) -> None:
         self._rewrite(target)
@@ -124,6 +147,36 @@ class GcsLocation(BucketLocation):
         with contextlib.suppress(FileNotFoundError), self._client() as client:
             client.rm_file(self.path)
 
+    def check_for_run(self) -> None:
+        _require_plain_credentials()
+        name, settings = f"gs://{self.bucket}", self._settings("b/{}") or self._settings("b/{}/storageLayout")
+        if settings.get("locationType") == "zone":
+            raise SetUpError(
+                f"{name} is a zonal (Rapid) bucket, which takes neither ordinary uploads nor copies on the "
+                "server. Use a regional bucket, with the local tier for frequent saves."
+            )
+        if settings.get("retentionPolicy"):
+            raise SetUpError(
+                f"{name} has a retention policy, which forbids replacing and deleting files. A run does "
+                "both. Use another bucket, and copy the steps that must be locked to this one."
+            )
+        if seconds := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+            logger.warning(
+                "%s has soft delete, so each deleted step is billed for %g more days. To end that: gcloud "
+                "storage buckets update %s --clear-soft-delete",
+                name,
+                seconds / 86400,
+                name,
+            )
+        if settings.get("versioning", {}).get("enabled"):
+            self._warn_of_versions()
+
+    def _settings(self, request: str) -> dict[str, Any]:
+        """Nothing, if they cannot be read: the right to write objects does not include the bucket's own."""
+        with contextlib.suppress(OSError), self._client() as client:
+            return client.call("GET", request, self.bucket, json_out=True)
+        return {}
+
 
 parse = GcsLocation.parse
 
@@ -141,4 +194,22 @@ def _gcsfs() -> Any:
 
 @functools.cache
 def _store(bucket: str) -> Any:
-    return tensorstores.open_store({"driver": "gcs", "bucket": bucket})
+    return tensorstores.open_store(GcsLocation(bucket).kvstore_spec())
+
+
+def _require_plain_credentials() -> None:
+    """Given a kind that it does not know, TensorStore fails, or on a Google VM acts as the VM's account."""
+    folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    file = (
+        os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or f"{folder}/application_default_credentials.json"
+    )
+    try:
+        kind = json.loads(pathlib.Path(file).read_bytes())["type"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return  # there are none, or the clients will say what is wrong
+    if kind not in ("authorized_user", "service_account"):
+        raise SetUpError(
+            f"{file} holds credentials of the type {kind!r}, with which TensorStore cannot reach gs://. Use "
+            "the account of the VM or pod (Workload Identity on GKE), a service account's key, or `gcloud "
+            "auth application-default login` without impersonation."
+        )

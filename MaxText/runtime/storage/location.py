@@ -6,8 +6,15 @@ import errno
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, ClassVar, Self
 
+from ..errors import UsageError
+
 Buffer = Any
 """Contiguous bytes: `bytes`, a `memoryview`, or a flat NumPy array of uint8."""
+
+
+class SetUpError(UsageError, PermissionError):
+    """The storage cannot be used until a person changes credentials, a bucket or a server. The message says
+    what to change."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,6 +90,10 @@ class Location(abc.ABC):
     def size(self) -> int: ...
 
     @abc.abstractmethod
+    def version(self) -> object:
+        """Something that changes whenever the file does, as JSON. Caches are keyed by its `repr`."""
+
+    @abc.abstractmethod
     def children(self) -> list[str]:
         """The names directly inside this folder, sorted; none if it is missing or a file."""
 
@@ -107,6 +118,10 @@ class Location(abc.ABC):
     def create(self, parts: Iterable[Buffer]) -> None:
         """Writes a new file and its folders, or raises `FileExistsError`. `sync_folders` completes it."""
 
+    def append(self, data: bytes) -> None:
+        """Adds to a file in one step, durably. Where it can, a backend sends only the new bytes."""
+        self.write_bytes(self.read_bytes() + data)
+
     @abc.abstractmethod
     def copy_to(self, target: Self) -> None:
         """Copies a file within the same storage, on the server if it can. `sync_folders` completes it."""
@@ -130,6 +145,14 @@ class Location(abc.ABC):
     def remove_file(self) -> None:
         """As `remove`, for what is known to be a file."""
 
+    @abc.abstractmethod
+    def check_for_run(self) -> None:
+        """Warns of what will cost a run here dearly. This is a free name, which may be used for trials.
+
+        Raises:
+            SetUpError: a run could not keep its promises on this storage.
+        """
+
     # What only file systems have. The defaults are those of a bucket.
 
     @property
@@ -139,6 +162,10 @@ class Location(abc.ABC):
     @property
     def is_write_protected(self) -> bool:
         return False
+
+    def file_id(self) -> object:
+        """Equal for two names of one stored file, which take its space only once."""
+        return self
 
     def free_bytes(self) -> int | None:
         """None if there is no limit."""

@@ -61,7 +61,7 @@ def test_paths_work_as_people_write_them(tmp_path, monkeypatch, typed, meant):
 @pytest.mark.parametrize(
     ("path", "reason"),
     [
-        ("s3://bucket/run", "s3:// is not supported. Use gs://"),
+        ("az://bucket/run", "az:// is not supported. Use gs://, s3://"),
         ("C:\\runs\\a", "drive letter or a backslash"),
         ("C:/runs", "drive letter or a backslash"),
         ("runs\\a", "backslash"),
