@@ -21,15 +21,15 @@ from tests.support.processes import Job, run_job
 
 MIB = 2**20
 BENCH = ["-m", "MaxText.ckpt", "bench"]
-QUICK = ["--scale", 1 / 128, "--arrays", 4, "--devices", 2, "--repeats", 1]  # 8 MiB
+QUICK = ["--scale", 1 / 128, "--arrays", 4, "--devices", 2, "--repeats", 1, "--fresh", 0]  # 8 MiB
 
 
 def template(sizes=(1, 8, 1), **settings):
     return workloads.abstract_state(Settings(**settings), create_mesh(sizes, (1, 1, 1), 1))
 
 
-def results_of(file):
-    results = json.loads(file.read_text())["results"]
+def results_of(file, key="results"):
+    results = json.loads(file.read_text())[key]
     return {(result["contender"], str(Operation(**result["operation"]))): result for result in results}
 
 
@@ -38,6 +38,7 @@ def moved(result):
     return [host["bytes_moved"] / MIB for host in result["hosts"]]
 
 
+@pytest.mark.slow
 def test_a_comparison_counts_each_hosts_bytes_and_leaves_only_what_was_there(tmp_path):
     storage, report, chart = tmp_path / "storage", tmp_path / "report.json", tmp_path / "chart.png"
     storage.mkdir()
@@ -61,9 +62,12 @@ def test_a_comparison_counts_each_hosts_bytes_and_leaves_only_what_was_there(tmp
     assert [(file.name, file.read_text()) for file in storage.iterdir()] == [("precious", "mine")]
 
 
+@pytest.mark.slow
 def test_commands_on_several_machines_form_one_job_without_collectives(tmp_path):
     report = tmp_path / "report.json"
-    first, second = run_job([*BENCH, tmp_path / "new/folder", *QUICK, "--json", report], processes=2)
+    first, second = run_job(
+        [*BENCH, tmp_path / "new/folder", *QUICK, "--fresh", 1, "--json", report], processes=2
+    )
 
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert "2 hosts x 2 devices" in first.stdout
@@ -71,8 +75,13 @@ def test_commands_on_several_machines_form_one_job_without_collectives(tmp_path)
     assert json.loads(report.read_text())["machine"]["collectives"] is None
     assert moved(results_of(report)["ours", "restore, direct, warm"]) == pytest.approx([4, 4], abs=0.1)
     assert list(tmp_path.iterdir()) == [report]
+    fresh = results_of(report, "fresh_results")
+    assert list(fresh) == list(results_of(report))
+    assert all(moved(result) == pytest.approx([4, 4], abs=0.2) for result in fresh.values())
+    assert first.stdout.index("As a job meets it") < first.stdout.index("In long-lived processes")
 
 
+@pytest.mark.slow
 def test_a_bucket_is_measured_and_left_empty(bucket, tmp_path):
     (run,) = run_job([*BENCH, bucket, *QUICK, "--json", tmp_path / "report.json"])
 
@@ -85,6 +94,7 @@ def test_a_bucket_is_measured_and_left_empty(bucket, tmp_path):
     assert locate(bucket).files() == {}
 
 
+@pytest.mark.slow
 def test_an_interrupted_benchmark_removes_what_it_wrote(tmp_path):
     with Job([*BENCH, tmp_path, *QUICK, "--repeats", 10_000]) as job:
         job.wait_for("^Round 1 ")
@@ -107,6 +117,7 @@ def test_an_interrupted_benchmark_removes_what_it_wrote(tmp_path):
         (["--workload", "tiny", "--arrays", "3"], "use --scale for a model"),
         (["--set", "checkpoint_compresion=true"], "checkpoint_compression"),
         (["--set", "enable_checkpointing=false"], "leave them on"),
+        (["--torch", "--hosts", "2"], "one host"),
         (["--json", "no/such/folder.json"], "cannot be written"),
         (["--chart", "chart.txt"], "must end in .png"),
     ],

@@ -26,7 +26,9 @@ __all__ = ["Settings", "add_arguments", "measure", "run"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, number = _positive(int), _positive(float)
-    parser.add_argument("directory", metavar="DIRECTORY", help="a folder that all hosts share, or gs://...")
+    parser.add_argument(
+        "directory", metavar="DIRECTORY", help="a folder that all hosts share, or a bucket's URL"
+    )
 
     add = parser.add_argument_group("the state").add_argument
     add(
@@ -57,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the measurement").add_argument
     add("--compare", action="store_true", help="also run stock Orbax, and plain files as the floor")
+    add("--torch", action="store_true", help="also run PyTorch's distributed checkpoint, on one host's disk")
     add(
         "--modes",
         nargs="+",
@@ -71,7 +74,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("DATA", "FSDP", "TENSOR"),
         help="also restore onto a mesh of these sizes",
     )
-    add("--repeats", type=count, default=Settings.repeats, metavar="N", help="rounds after the warm-up (3)")
+    add(
+        "--fresh",
+        type=int,
+        choices=range(100),
+        default=Settings.fresh,
+        metavar="N",
+        help="rounds in which every save and restore has new processes (3)",
+    )
+    add("--repeats", type=count, default=Settings.repeats, metavar="N", help="rounds after a warm-up (3)")
     add(
         "--set",
         action="append",
@@ -98,13 +109,14 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         content = dataclasses.asdict(report) | {
             "results": [dataclasses.asdict(result) for result in report.results()],
+            "fresh_results": [dataclasses.asdict(result) for result in report.fresh.results()],
             "periods": [dataclasses.asdict(period) for period in periods],
         }
         args.json.write_text(json.dumps(content, indent=1) + "\n")
     if args.chart:
         from .chart import draw
 
-        draw(report, args.chart)
+        draw(report.fresh if settings.fresh else report, args.chart)
     return 0
 
 

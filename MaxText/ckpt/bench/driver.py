@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -17,6 +18,7 @@ from ...runtime.errors import EXIT_USAGE, CheckpointError, UsageError
 from ...runtime.storage import Location, locate
 from .report import Report
 from .settings import Settings
+from .turns import Turn, turns
 
 _GRACE = Grace(after_failure=5, after_clean_exit=60)
 
@@ -26,12 +28,24 @@ def measure(directory: str | os.PathLike[str], settings: Settings) -> Report | N
     settings.check()
     if not os.path.exists("/proc/self/io"):
         raise UsageError("The benchmark needs Linux: it reads bytes and memory from /proc/self.")
-    with tempfile.TemporaryDirectory() as mailbox, _supervisor() as supervisor:
-        report = pathlib.Path(mailbox, "report.json")
-        with _scratch(locate(directory)) as scratch:
-            arguments = [json.dumps(dataclasses.asdict(settings)), str(scratch), str(report)]
-            command = [sys.executable, "-m", f"{__package__}.worker", *arguments]
-            status = supervisor.run(command, _environments(settings), label=False)
+    place = locate(directory)
+    on_disk = place.capabilities.file_system
+    if settings.torch and not on_disk:
+        raise UsageError("--torch measures a file system.")
+    with _supervisor() as supervisor, _scratch(place) as scratch:
+        launch = functools.partial(_launch, supervisor, settings, scratch)
+        steady = launch(list(turns(settings, on_disk, range(settings.repeats + 1))))
+        fresh = [launch([turn]) for turn in turns(settings, on_disk, range(1, settings.fresh + 1))]
+    samples = [sample for report in fresh if report for sample in report.samples]
+    return steady and dataclasses.replace(steady, fresh_samples=samples)
+
+
+def _launch(supervisor: Supervisor, settings: Settings, scratch: Location, some: list[Turn]) -> Report | None:
+    with tempfile.TemporaryDirectory() as mailbox:
+        orders, report = pathlib.Path(mailbox, "orders.json"), pathlib.Path(mailbox, "report.json")
+        orders.write_text(json.dumps([settings, str(scratch), some], default=dataclasses.asdict))
+        command = [sys.executable, "-m", f"{__package__}.worker", str(orders), str(report)]
+        status = 0 if supervisor.signals else supervisor.run(command, _environments(settings), label=False)
         if supervisor.signals:
             raise KeyboardInterrupt
         if status:

@@ -54,7 +54,7 @@ class PlainFiles:
         tasks = []
 
         def start(state: Any) -> None:
-            tasks.append(threads.start("writing plain files", _write, folder, _own_shards(state)))
+            tasks.append(threads.start("writing plain files", _write, folder, own_shards(state)))
 
         def wait() -> None:
             tasks.pop().result()
@@ -79,7 +79,7 @@ def _holders(sharding: Any, shape: tuple[int, ...]) -> dict[Extent, list[Any]]:
     return dict(holders)
 
 
-def _own_shards(state: Any) -> list[tuple[int, Extent, np.ndarray]]:
+def own_shards(state: Any) -> list[tuple[int, Extent, np.ndarray]]:
     shards = []
     for leaf, array in enumerate(jax.tree.leaves(state)):
         local = {shard.device: shard.data for shard in array.addressable_shards}
@@ -134,17 +134,18 @@ def _overlap(stored: Extent, wanted: Extent) -> tuple[tuple[slice, ...], tuple[s
     return box(stored), box(wanted)
 
 
+def empty_cells(leaf: jax.ShapeDtypeStruct) -> dict[Extent, np.ndarray]:
+    """Memory for each of this process's distinct shards."""
+    return {
+        extent: _empty(extent, leaf.dtype)
+        for extent, devices in _holders(leaf.sharding, leaf.shape).items()
+        if any(device.process_index == jax.process_index() for device in devices)
+    }
+
+
 def _restore(folder: Location, template: Any) -> Any:
     leaves, structure = jax.tree.flatten(template)
-    me = jax.process_index()
-    cells = [
-        {
-            extent: _empty(extent, leaf.dtype)
-            for extent, devices in _holders(leaf.sharding, leaf.shape).items()
-            if any(device.process_index == me for device in devices)
-        }
-        for leaf in leaves
-    ]
+    cells = [empty_cells(leaf) for leaf in leaves]
 
     def read(shards: list[Stored]) -> None:
         with io.BufferedReader(io.FileIO((folder / shards[0].file).path), 2**16) as file:
@@ -172,7 +173,7 @@ def _restore(folder: Location, template: Any) -> Any:
     tasks = itertools.groupby(needed, lambda shard: (shard.file, shard.offset // _TASK_BYTES))
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(read, [list(shards) for _, shards in tasks]))
-    return jax.tree.unflatten(structure, map(_on_devices, leaves, cells))
+    return jax.tree.unflatten(structure, map(on_devices, leaves, cells))
 
 
 def _read_indexes(folder: Location) -> Iterator[Stored]:
@@ -181,7 +182,7 @@ def _read_indexes(folder: Location) -> Iterator[Stored]:
             yield Stored(leaf, tuple(map(tuple, extent)), *place)
 
 
-def _on_devices(leaf: jax.ShapeDtypeStruct, cells: dict[Extent, np.ndarray]) -> jax.Array:
+def on_devices(leaf: jax.ShapeDtypeStruct, cells: dict[Extent, np.ndarray]) -> jax.Array:
     return jax.make_array_from_callback(
         leaf.shape, leaf.sharding, lambda box: cells[_extent(box, leaf.shape)]
     )

@@ -10,6 +10,7 @@ from ..output import count
 from .settings import Settings
 
 OURS, ORBAX, ORBAX_UNCOMPRESSED, FLOOR = "ours", "orbax", "orbax-uncompressed", "plain-files"
+TORCH = "pytorch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +85,9 @@ class Report:
     """Where bytes and requests come from."""
     machine: dict[str, Any]
     samples: list[Sample]
+    """Of one long-lived process a host."""
+    fresh_samples: list[Sample] = dataclasses.field(default_factory=list)
+    """Each of them is the first save or restore of its processes."""
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
@@ -93,6 +97,7 @@ class Report:
         parsed: dict[str, Any] = {
             "settings": Settings(**content["settings"]),
             "samples": [sample(**entry) for entry in content["samples"]],
+            "fresh_samples": [sample(**entry) for entry in content.get("fresh_samples", ())],
         }
         return cls(**content | parsed)
 
@@ -104,8 +109,14 @@ class Report:
         cluster = f"{count(s.hosts, 'host')} x {count(s.devices, 'device')} in {count(s.slices, 'slice')}"
         return f"{name}: {state}; {cluster}"
 
+    @property
+    def fresh(self) -> Self:
+        """The report of the fresh processes alone."""
+        settings = dataclasses.replace(self.settings, repeats=self.settings.fresh)
+        return dataclasses.replace(self, settings=settings, samples=self.fresh_samples)
+
     def results(self) -> list[Result]:
-        """By operation, then by contender, in the order of the warm-up."""
+        """By operation, then by contender, in the order of the first round."""
         series: dict[Operation, dict[str, list[Sample]]] = {}
         for sample in self.samples:
             timed = series.setdefault(sample.operation, {}).setdefault(sample.contender, [])

@@ -1,6 +1,7 @@
 """What to measure. Plain data, which the command hands to its processes as JSON."""
 
 import dataclasses
+import importlib.util
 import typing
 from collections.abc import Sequence
 
@@ -26,7 +27,9 @@ class Settings:
     modes: Sequence[str] = ("direct",)
     other_mesh: Sequence[int] | None = None
     compare: bool = False
+    torch: bool = False
     repeats: int = 3
+    fresh: int = 3
     flags: Sequence[str] = ()
 
     @property
@@ -49,6 +52,10 @@ class Settings:
             raise UsageError("This measures saves to DIRECTORY: leave them on, and the local tier off.")
         if self.arrays and self.workload not in SYNTHETIC_ARRAYS:
             raise UsageError("--arrays is for the workloads large and small; use --scale for a model.")
+        if self.torch and (self.hosts > 1 or self.other_mesh):
+            raise UsageError("--torch measures one host and one mesh.")
+        if self.torch and not importlib.util.find_spec("torch"):
+            raise UsageError("--torch needs PyTorch: pip install torch.")
         units, noun = (self.hosts, "hosts") if self.hosts > 1 else (self.devices, "devices of one host")
         if units % self.slices:
             raise UsageError(f"--slices {self.slices} does not divide the {units} {noun}.")

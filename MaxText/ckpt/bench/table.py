@@ -9,12 +9,9 @@ from .report import OURS, Report, Result
 
 
 def render(report: Report, periods: Sequence[Period]) -> str:
-    results, settings = report.results(), report.settings
-    ours = {result.operation: result.job.seconds for result in results if result.contender == OURS}
-    header = ["", "", "seconds", "range", "x ours", "pause", "bytes", "requests", "memory"]
-    if settings.hosts > 1:
-        header += ["bytes a host", "slowest host"]
-    rows = [_row(result, ours[result.operation])[: len(header)] for result in results]
+    settings = report.settings
+    fresh = _section(report.fresh, "As a job meets it: the first save or restore of new processes", "")
+    steady = _section(report, "In long-lived processes", " after a warm-up")
     advice = [
         f"  saving {period.saving}: checkpoint_period_seconds={period.seconds:.0f}, "
         f"which loses {period.lost_share:.2%} of the time"
@@ -23,15 +20,26 @@ def render(report: Report, periods: Sequence[Period]) -> str:
     return "\n".join(
         [
             report.title,
-            f"{report.directory}; medians of {count(settings.repeats, 'round')} after a warm-up",
+            report.directory,
             "",
-            *table([header, *rows], "<<" + ">" * len(header)),
-            "",
+            *(fresh if settings.fresh else ()),
+            *steady,
             f"Bytes and requests are from {report.counted_by}. Memory is the most that one host added.",
             f"With {periods[0].failures_per_day:g} failure(s) a day:",
             *advice,
         ]
     )
+
+
+def _section(report: Report, title: str, after: str) -> list[str]:
+    results, settings = report.results(), report.settings
+    ours = {result.operation: result.job.seconds for result in results if result.contender == OURS}
+    header = ["", "", "seconds", "range", "x ours", "pause", "bytes", "requests", "memory"]
+    if settings.hosts > 1:
+        header += ["bytes a host", "slowest host"]
+    rows = [_row(result, ours[result.operation])[: len(header)] for result in results]
+    heading = f"{title}; medians of {count(settings.repeats, 'round')}{after}"
+    return [heading, *table([header, *rows], "<<" + ">" * len(header)), ""]
 
 
 def _row(result: Result, our_seconds: float) -> list[str]:

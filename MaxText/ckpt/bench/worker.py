@@ -1,15 +1,16 @@
-"""One host of the benchmark. The driver starts it with the settings, a folder and a file for the report."""
+"""One host of the benchmark. The driver starts it with a file of orders, and one for the report."""
 
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import json
 import os
 import pathlib
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,8 +25,9 @@ from ...runtime.storage import Location, locate
 from . import meter, workloads
 from .contenders import Contender, Orbax, Ours
 from .floor import PlainFiles
-from .report import FLOOR, ORBAX, ORBAX_UNCOMPRESSED, OURS, Cost, Operation, Report, Sample
+from .report import FLOOR, ORBAX, OURS, TORCH, Cost, Operation, Report, Sample
 from .settings import Settings
+from .turns import Turn, modes_by_contender
 
 _PATIENCE_SECONDS = 3600.0  # for a host that is still making or checking its values
 
@@ -48,68 +50,60 @@ class Benchmark:
             self._templates[True] = workloads.abstract_state(settings, other)
         self._samples: list[Sample] = []
 
-    def run(self) -> Report:
+    def run(self, turns: list[Turn]) -> Report:
         """The samples are on process 0."""
-        contenders, repeats = list(self._contenders()), self._settings.repeats
-        for round_ in range(repeats + 1):
+        for round_, some in itertools.groupby(turns, lambda turn: turn.round):
             if self._channel.is_leader:
-                print(f"Round {round_} of {repeats}" if round_ else "Warming up", file=sys.stderr)
-            first = round_ % len(contenders)  # so that nobody always follows the same neighbour's writes
-            for name, contender in contenders[first:] + contenders[:first]:
-                self._take_turn(name, contender, round_)
+                print(self._title(round_, turns), file=sys.stderr)
+            for turn in some:
+                self._take(turn)
         leaves = jax.tree.leaves(self._templates[False])
         nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
         directory, source = str(self._scratch.parent), self._counters.source
         return Report(self._settings, directory, nbytes, len(leaves), source, _machine(), self._samples)
 
-    def _contenders(self) -> Iterator[tuple[str, Contender]]:
-        settings = self._settings
-        options = dataclasses.replace(
-            checkpointing.Options.from_flags(settings.config()),
-            num_slices=settings.slices,
-            enable_autocheckpoint=False,  # SIGTERM is to end the benchmark
-        )
-        yield OURS, Ours(options, settings.modes)
-        if settings.compare:
-            direct = [mode for mode in settings.modes if mode == "direct"]
-            has_replicas = settings.hosts > 1 and settings.slices > 1
-            broadcast = [mode for mode in settings.modes if mode == "single_slice" and has_replicas]
-            yield ORBAX, Orbax(True, direct + broadcast)
-            yield ORBAX_UNCOMPRESSED, Orbax(False, direct + broadcast)
-            if self._scratch.capabilities.file_system:
-                yield FLOOR, PlainFiles(self._line_up, direct)
+    def _title(self, round_: int, turns: list[Turn]) -> str:
+        if len(turns) == 1:
+            return (
+                f"Fresh round {round_} of {self._settings.fresh}: {turns[0].contender}, {turns[0].operation}"
+            )
+        return f"Round {round_} of {self._settings.repeats}" if round_ else "Warming up"
 
-    def _take_turn(self, name: str, contender: Contender, round_: int) -> None:
+    def _contender(self, name: str) -> Contender:
+        settings = self._settings
+        modes = modes_by_contender(settings, self._scratch.capabilities.file_system)[name]
+        if name == OURS:
+            options = dataclasses.replace(
+                checkpointing.Options.from_flags(settings.config()),
+                num_slices=settings.slices,
+                enable_autocheckpoint=False,  # SIGTERM is to end the benchmark
+            )
+            return Ours(options, modes)
+        if name == TORCH:
+            from .pytorch import Torch
+
+            return Torch(modes)
+        return PlainFiles(self._line_up, modes) if name == FLOOR else Orbax(name == ORBAX, modes)
+
+    def _take(self, turn: Turn) -> None:
+        round_, name, operation, is_last = turn
         folder, values = self._scratch / f"{round_}-{name}", workloads.Values(self._settings.values, round_)
-        record = functools.partial(self._record, name, round_)
-        self._channel.lead(f"creating {folder}", lambda _: folder.make_folder())
-        with contender.saving(folder) as saving:
-            state = values.fill(self._templates[False])
-            record(Operation("save"), functools.partial(saving.start, state), lambda _: saving.wait())
-            del state
-        for operation in self._restores(contender):
-            template = self._templates[operation.other_mesh]
-            self._line_up()
+        record = functools.partial(self._record, name, round_, operation)
+        contender, template = self._contender(name), self._templates[operation.other_mesh]
+        if operation.kind == "save":
+            self._channel.lead(f"creating {folder}", lambda _: folder.make_folder())
+            with contender.saving(folder) as saving:
+                record(functools.partial(saving.start, values.fill(template)), lambda _: saving.wait())
+        else:
             with contender.restoring(folder, template, operation.mode) as restore:
                 if operation.cache == "cold":
                     meter.evict(folder)
-                state = record(operation, restore, jax.block_until_ready)
+                state = record(restore, jax.block_until_ready)
             values.check(state, template, f"{name} ({operation})")
             del state
         self._line_up()
-        self._channel.lead(f"removing {folder}", lambda _: _remove(folder))
-
-    def _restores(self, contender: Contender) -> Iterator[Operation]:
-        """A warm restore follows its cold one. The other mesh may have no replicas, so it reads directly."""
-        ways = [(mode, False) for mode in contender.modes]
-        if self._settings.other_mesh:
-            ways.append(("direct", True))
-        for mode, other_mesh in ways:
-            if not self._scratch.capabilities.file_system:
-                yield Operation("restore", mode, other_mesh)
-            else:
-                yield Operation("restore", mode, other_mesh, "cold")
-                yield Operation("restore", mode, other_mesh, "warm")
+        if is_last:
+            self._channel.lead(f"removing {folder}", lambda _: _remove(folder))
 
     def _record(
         self,
@@ -148,10 +142,12 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def main(settings_json: str, scratch: str, report_file: str) -> int:
+def main(orders_file: str, report_file: str) -> int:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Gloo's chatter would land in the table
     log_to_console(quiet=True)
-    settings = Settings(**json.loads(settings_json))
+    given, scratch, orders = json.loads(pathlib.Path(orders_file).read_text())
+    settings = Settings(**given)
+    turns = [Turn(round_, name, Operation(**operation), last) for round_, name, operation, last in orders]
     jax.config.update("jax_cpu_collectives_implementation", "gloo" if settings.needs_collectives else None)
     try:
         checkpointing.initialize_distributed("cpu")
@@ -160,7 +156,7 @@ def main(settings_json: str, scratch: str, report_file: str) -> int:
         return error.exit_status
     watch = FailureWatch()
     try:
-        report = Benchmark(settings, scratch).run()
+        report = Benchmark(settings, scratch).run(turns)
         if jax.process_index() == 0:
             pathlib.Path(report_file).write_text(json.dumps(dataclasses.asdict(report)))
         watch.dismiss()

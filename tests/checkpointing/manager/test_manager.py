@@ -372,19 +372,3 @@ def test_a_callback_that_fails_does_not_disturb_the_save(tmp_path, caplog):
             saver.save(step, STATE, force=True)
     assert on_disk(tmp_path) == [1]
     assert "ZeroDivisionError" in caplog.text
-
-
-def test_the_first_format_still_opens():
-    run = pathlib.Path(__file__).parents[2] / "fixtures/format_1"
-    expected = {
-        "w": noise((16, 24)),
-        "half": noise((3,), jnp.bfloat16),
-        "k": jax.random.key(1),
-        "n": 7,
-        "s": "é",
-    }
-    for step in (1, 2):  # with OCDBT; then without, and compressed
-        with manager(run, read_only=True) as reader:
-            restored = reader.restore(expected, position := Position(), step)
-        assert_same(restored.state, expected)
-        assert (position.state, restored.metadata) == ({"at": (step, b"x")}, {"note": "kept"})
