@@ -48,7 +48,7 @@ def test_leaving_the_program_waits_for_the_save_and_never_exits_0_without_it(tmp
 
 def test_forked_children_are_no_part_of_the_job(tmp_path):
     forking = """
-        import gc, multiprocessing, os, signal
+        import atexit, gc, multiprocessing, os
         fork = multiprocessing.get_context("fork")
         slow = {"w": Deferred((3,), np.float64, lambda: time.sleep(1) or np.ones(3))}
         with CheckpointManager(folder) as manager:
@@ -63,7 +63,8 @@ def test_forked_children_are_no_part_of_the_job(tmp_path):
                 try:
                     manager.save(1, slow, force=True)
                 except UsageError:
-                    sys.exit(7 if gc.isenabled() else 1)  # through the block, and the exit hooks
+                    atexit.register(os._exit, 7 if gc.isenabled() else 1)  # JAX's own clean-up would crash
+                    sys.exit()  # through the block, and our exit hook
             print(child.exitcode, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
             print(any(manager.reached_preemption(step) for step in range(1, 4)))
             manager.save(4, slow, force=True)
