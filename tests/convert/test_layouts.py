@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import pytest
 from MaxText import checkpointing, model
 from MaxText.checkpointing.format.stock_orbax import StockCheckpoint
 from MaxText.runtime.log import logger
-from tests.ckpt.tool import FIXTURES, ckpt, copy_of_maxtext_run
+from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, copy_of_maxtext_run
 from tests.convert import llama, ours
 from tests.model import small
 from tests.support import states
@@ -55,6 +56,7 @@ def assert_holds(state, template, expected):
 
 @pytest.mark.parametrize("name", ["scanned", "unscanned"])
 @pytest.mark.parametrize("scan_layers", [True, False])
+@pytest.mark.slow
 def test_maxtexts_parameters_give_maxtexts_logits(name, scan_layers):
     stored = json.loads((FIXTURES / name / "config.json").read_text())["resolved"]
     flags = (
@@ -67,6 +69,7 @@ def test_maxtexts_parameters_give_maxtexts_logits(name, scan_layers):
     np.testing.assert_allclose(ours.logits(config, params, tokens), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_maxtexts_step_and_moments_carry_over_and_its_random_keys_are_mentioned(log):
     config, mesh = ours.fixture_config("scan_layers=false"), small.mesh(2, 2, 2)
     state = ours.load_state(config, FIXTURES / "scanned", mesh)
@@ -76,6 +79,7 @@ def test_maxtexts_step_and_moments_carry_over_and_its_random_keys_are_mentioned(
 
 
 @pytest.mark.parametrize("weight_dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_every_bit_survives_unscanning_and_scanning_on_other_meshes(tmp_path, weight_dtype):
     scanned, mesh = small.config(weight_dtype=weight_dtype), small.mesh(1, 4, 2)
     template = model.abstract_state(scanned, mesh)
@@ -90,6 +94,7 @@ def test_every_bit_survives_unscanning_and_scanning_on_other_meshes(tmp_path, we
     assert_holds(state, template, small.by_path(noise))
 
 
+@pytest.mark.slow
 def test_parameters_alone_are_read_and_cast(monkeypatch):
     read, read_chunks = set(), StockCheckpoint.read_chunks
     expected = unscanned(stored_arrays(FIXTURES / "scanned"))
@@ -145,6 +150,7 @@ def test_our_parameters_lie_where_maxtext_looks_for_them(tmp_path):
     assert all(np.array_equal(array, expected[path]) for path, array in small.by_path(found).items())
 
 
+@pytest.mark.slow
 def test_maxtexts_llama3_pairing_is_reordered_on_load_and_on_export(tmp_path):
     ckpt("export", FIXTURES / "scanned", tmp_path / "plain")
     ckpt("export", FIXTURES / "scanned", tmp_path / "llama3", "rope_type=llama3.1")
@@ -168,12 +174,32 @@ def test_llama3_weights_of_unknown_pairing_are_refused(tmp_path):
         ours.load_params(config, ours.save(tmp_path, {"params": small.params(config)}))
 
 
+def test_items_copied_out_of_our_step_keep_their_llama3_pairing(tmp_path):
+    config = small.config(rope_type="llama3.1")
+    params = small.params(config)
+    run = ours.save(tmp_path / "run", {"params": params}, config)
+    alone = shutil.copytree(run / "0/items", tmp_path / "elsewhere/items")
+    for path in (alone, alone.parent, shutil.copytree(alone, tmp_path / "renamed")):
+        states.assert_same(jax.device_get(ours.load_params(config, path)), jax.device_get(params))
+
+    for name, source in (("whole", run), ("alone", alone)):
+        ckpt_json("export", source, tmp_path / name)
+    states.assert_same(llama.read(tmp_path / "alone"), llama.read(tmp_path / "whole"))
+
+
+def test_items_copied_out_of_format_1_say_too_little_and_are_refused(tmp_path):
+    alone = shutil.copytree(FIXTURES.parent / "format_1/1/items", tmp_path / "items")
+    with pytest.raises(checkpointing.MismatchError, match="Name the whole step"):
+        ours.load_params(small.config(rope_type="llama3.1"), alone)
+
+
 def train(tmp_path, *flags, processes=1):
     common = f"base_output_directory={tmp_path} jax_cache_dir= enable_tensorboard=false max_target_length=8"
     arguments = ["-m", "MaxText.train", "base.yml", *ours.FIXTURE_FLAGS.split(), *common.split(), *flags]
     return run_job(arguments, processes=processes, env=QUICK)[0]
 
 
+@pytest.mark.slow
 def test_two_processes_continue_maxtexts_run_unscanned_and_keep_its_steps(tmp_path):
     run = copy_of_maxtext_run(tmp_path)
     before = {step: contents(run / step) for step in ("10", "20")}
@@ -195,6 +221,7 @@ def test_two_processes_continue_maxtexts_run_unscanned_and_keep_its_steps(tmp_pa
     assert now["opt_state/0/count"] == 23
 
 
+@pytest.mark.slow
 def test_maxtexts_data_position_stops_the_run_unless_fresh_data_is_asked_for(tmp_path):
     result = train(
         tmp_path, f"load_full_state_path={FIXTURES}/scanned/checkpoints/20/items", "scan_layers=false"
