@@ -1,7 +1,8 @@
-"""Looks into checkpoints, checks them and converts them, on a disk or in gs://."""
+"""Looks into checkpoints, checks, copies and converts them, and steers the job that writes them."""
 
 import argparse
 import importlib
+import importlib.metadata
 import keyword
 import os
 import signal
@@ -17,7 +18,13 @@ COMMANDS = {
     "inspect": "show a step's tree, mesh, config and data position",
     "verify": "read everything, and name what is damaged",
     "diff": "compare the configs, trees and values of two steps",
+    "save-now": "have the running job save its next step",
+    "stop": "have the running job save its next step and end",
     "rewind": "set later steps aside, so that the run continues from an earlier one",
+    "pin": "keep a step from being deleted",
+    "prune": "delete the steps that were set aside, and leftovers",
+    "copy": "write a verified copy of a step, or of its parameters",
+    "average": "write the mean of several steps' parameters",
     "export": "write a step as a Hugging Face model",
     "import": "turn a Hugging Face model into a checkpoint and a config",
     "bench": "measure saving and restoring",
@@ -47,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="maxtext-ckpt", description=__doc__, epilog=_STATUSES)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(
@@ -55,12 +63,18 @@ def _run(arguments: list[str]) -> int:
         if arguments[:1] == [name]:
             if name not in _NEED_DEVICES:
                 os.environ.update(_ALONE_ON_THE_CPU)
-            module = importlib.import_module(f"{__package__}.{name}{'_' * keyword.iskeyword(name)}")
+            module_name = name.replace("-", "_") + "_" * keyword.iskeyword(name)
+            module = importlib.import_module(f"{__package__}.{module_name}")
             command.description = module.__doc__
             module.add_arguments(command)
     args = parser.parse_args(arguments)
     log_to_console(quiet=True)
     return module.run(args)
+
+
+def _version() -> str:
+    found = next(iter(importlib.metadata.distributions(name="maxtext-checkpointing")), None)
+    return found.version if found else "(not installed)"
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..convert.importing import CONFIG_FILE, Import
+    from ..convert.bundle import CONFIG_FILE
+    from ..convert.importing import Import
 
     job = Import(args.source, args.out, args.flags, args.revision)
     with progress_bar("Importing", job.nbytes) as bar:

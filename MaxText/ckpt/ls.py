@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
             format_bytes(step.bytes),
             "-" if step.time is None else format_age(time.time() - step.time),
             "-" if step.loss is None else f"{step.loss:.4f}",
-            step.note,
+            f"{'pinned' * step.pinned} {step.note}".strip(),
         )
         for step in steps
     ]

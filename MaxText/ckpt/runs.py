@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from ..checkpointing.directory import lease, listing
+from ..checkpointing.directory import lease, listing, pins
 from ..checkpointing.directory.listing import State, StepFolder
 from ..checkpointing.directory.step_info import StepInfo, read_info
 from ..checkpointing.tiers import retention
@@ -21,6 +21,7 @@ class StepSummary:
     bytes: int
     time: float | None
     loss: float | None
+    pinned: bool
     note: str
 
 
@@ -31,6 +32,14 @@ def find_run(path: str) -> Location:
         if listing.scan(run) or {listing.SET_ASIDE, lease.FOLDER} & set(run.children()):
             return run
     raise UsageError(f"There are no steps in {location}. Name a run's folder, or its checkpoint_dir.")
+
+
+def find_job(path: str) -> Location:
+    """As `find_run`, for the commands that need a job there."""
+    try:
+        return find_run(path)
+    except UsageError as error:
+        raise UsageError(f"No job is running there. {error}") from None
 
 
 def summarize(run: Location) -> list[StepSummary]:
@@ -54,4 +63,6 @@ def _summarize(folder: StepFolder) -> StepSummary:
         note = f"{note} written by Orbax or MaxText".lstrip()
     loss = retention.score(info.metrics, "loss")
     loss = loss if loss is not None and math.isfinite(loss) else None
-    return StepSummary(folder.step, state, location, sum(files.values()), info.time, loss, note)
+    return StepSummary(
+        folder.step, state, location, sum(files.values()), info.time, loss, pins.FILE in files, note
+    )

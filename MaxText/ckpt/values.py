@@ -1,7 +1,6 @@
 """Statistics and comparisons of stored arrays, chunk by chunk."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +9,13 @@ from typing import TypeVar
 import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf
-from ..checkpointing.arrays.tiling import Index, cut, indices, overlaps
-from ..checkpointing.directory.finding import naming_damage
+from ..checkpointing.arrays.tiling import box_of, cut, indices
+from ..convert.chunks import layers_of, read_chunk, rechunked
 from ..runtime.bounded_io import BoundedIO
 from .output import progress_bar
 
 T = TypeVar("T")
+Pair = tuple[np.ndarray, np.ndarray]
 
 _MEMORY = 128 * 2**20
 _ELEMENTS = 2**18  # that are widened to 64 bits at a time
@@ -64,7 +64,7 @@ def statistics(stored: Checkpoint, leaf: Leaf) -> Statistics:
     count = zeros = nans = infinities = 0
     low, high, mean, squares = math.inf, -math.inf, 0.0, 0.0
     for index in indices(leaf.chunk_grid):
-        for part in map(_widened, _slices(_read(stored, leaf, index))):
+        for part in map(_widened, _slices(read_chunk(stored, leaf, index))):
             values = np.abs(part) if np.iscomplexobj(part) else part
             nans += int(np.isnan(values).sum())
             infinities += int(np.isinf(values).sum())
@@ -82,10 +82,11 @@ def statistics(stored: Checkpoint, leaf: Leaf) -> Statistics:
 
 
 @np.errstate(all="ignore")
-def difference(first: Checkpoint, second: Checkpoint, leaf: Leaf) -> Difference:
-    """Of the first's `leaf` and the second's of the same name and shape, however each is chunked."""
-    differing, largest, error, norm = 0, np.float64(0), np.float64(0), np.float64(0)
-    for one, other in _aligned(first, second, leaf):
+def difference(parts: Iterator[Pair]) -> Difference:
+    """Of two arrays, given part by part."""
+    elements, differing, largest, error, norm = 0, 0, np.float64(0), np.float64(0), np.float64(0)
+    for one, other in (pair for a, b in parts for pair in zip(_slices(a), _slices(b), strict=True)):
+        elements += one.size
         wide, other_wide = _widened(one), _widened(other)
         if one.dtype == other.dtype:
             unequal = _bits(one) != _bits(other)
@@ -97,22 +98,20 @@ def difference(first: Checkpoint, second: Checkpoint, leaf: Leaf) -> Difference:
         error += np.square(gaps).sum()
         norm += np.square(np.abs(wide)).sum(where=np.isfinite(wide))
     relative = float(np.sqrt(error / norm)) if error else 0.0
-    return Difference(math.prod(leaf.shape), differing, float(largest), relative)
+    return Difference(elements, differing, float(largest), relative)
 
 
-def _aligned(first: Checkpoint, second: Checkpoint, leaf: Leaf) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Where the two grids cross, chunks of the second are kept while they fit, and else read again."""
-    twin = second.leaves[leaf.name]
-    read_twin = functools.lru_cache(max(1, _MEMORY // twin.chunk_bytes))(lambda at: _read(second, twin, at))
-    for index in indices(leaf.chunk_grid):
-        chunk = _read(first, leaf, index)
-        for at, (here, there) in overlaps(leaf.shape, leaf.chunk_shape, index, twin.chunk_shape).items():
-            yield from zip(_slices(cut(chunk, here)), _slices(cut(read_twin(at), there)), strict=True)
+def aligned(first: Checkpoint, leaf: Leaf, second: Checkpoint, twin: Leaf) -> Iterator[Pair]:
+    """The same parts of two arrays of one shape, however each is chunked."""
+    read_twin = rechunked(second, twin, leaf.chunk_shape, _MEMORY)
+    return ((read_chunk(first, leaf, index), read_twin(index)) for index in indices(leaf.chunk_grid))
 
 
-def _read(stored: Checkpoint, leaf: Leaf, index: Index) -> np.ndarray:
-    with naming_damage(stored.location):
-        return stored.read_chunk(leaf, index)
+def aligned_layers(scanned: Checkpoint, stack: Leaf, apart: Checkpoint, layers: list[Leaf]) -> Iterator[Pair]:
+    """As `aligned`, for a scanned parameter and the same layers stored one by one."""
+    for array, layer in zip(layers_of(scanned, stack), layers, strict=True):
+        for index in indices(layer.chunk_grid):
+            yield cut(array, box_of(layer.shape, layer.chunk_shape, index)), read_chunk(apart, layer, index)
 
 
 def _slices(array: np.ndarray) -> Iterator[np.ndarray]:

@@ -2,6 +2,7 @@
 
 `layouts` converts while a trainer loads. `importing` and `exporting` convert files, one tensor at a time:
 `settings` maps the configs, `tensors` the weights, and `tokenizers` and `safetensors` handle those files.
+`copying` plans copies and averages, which `rewriting` writes. `bundle` has what travels with the weights.
 """
 
 from .layouts import adapt_params, adapt_state

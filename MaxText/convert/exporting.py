@@ -1,23 +1,22 @@
 """From a checkpoint, ours or MaxText's, to a Hugging Face Llama."""
 
-import collections
+import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..checkpointing import Checkpoint, Leaf, open_checkpoint
-from ..checkpointing.arrays.tiling import Box, box_of, indices
+from ..checkpointing import Leaf, open_checkpoint
 from ..checkpointing.directory.finding import naming_damage
+from ..checkpointing.format.manifest import ITERATOR
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
 from ..pyconfig.sources import Settings
-from ..runtime.errors import MismatchError, UsageError
+from ..runtime.errors import DamageError, MismatchError, UsageError
 from ..runtime.storage import locate
-from . import folders, layouts, safetensors, settings, tensors, tokenizers
+from . import bundle, chunks, folders, layouts, safetensors, settings, tensors, tokenizers
 
 _STORED_FLAGS = (*settings.MODEL_FLAGS, *settings.TOKENIZER_FLAGS, "max_target_length")
 _ARGUMENTS = (*_STORED_FLAGS, "weight_dtype", "scan_layers", "model_name")
@@ -37,7 +36,7 @@ class Export:
         self._leaves = {
             leaf.path: leaf for leaf in stored.leaves.values() if leaf.keys[0] == "params" and leaf.has_chunks
         }
-        saved = (stored.manifest.config if stored.manifest else None) or {}
+        saved = bundle.saved_flags(stored)
         known = settings.stated({flag: saved[flag] for flag in _STORED_FLAGS if flag in saved}, "as saved")
         known |= settings.stated(self._flags_from_shapes(), "from the shapes") | chosen
         self.config = self._with_type(settings.model_config(known), chosen)
@@ -101,9 +100,11 @@ class Export:
 
     def _find_tokenizer(self, saved: Mapping[str, Any], chosen: Settings) -> tokenizers.Companions | None:
         kind, path = self.config.tokenizer_type, self.config.tokenizer_path
+        adds_bos = saved.get("add_bos") is not False
         if path:
             is_told = kind != "bytes" and ("tokenizer_type" in chosen or "tokenizer_path" not in chosen)
-            return tokenizers.for_export(kind if is_told else tokenizers.kind_at(path), path)
+            kind_found = kind if is_told else tokenizers.kind_at(path)
+            return tokenizers.for_export(kind_found, path, self._data_settings(), adds_bos)
         if "tokenizer_type" in chosen and kind != "bytes":
             raise UsageError(f"tokenizer_type={kind} needs a tokenizer_path.")
         # bytes is also the default, and so what a run says that never tokenized anything.
@@ -111,7 +112,15 @@ class Export:
             kind == "bytes" and saved.get("tokenize_train_data") and self.config.vocab_size > BYTE_EOS
         )
         wanted = "tokenizer_type" in chosen or (read_bytes and "tokenizer_path" not in chosen)
-        return tokenizers.for_bytes() if wanted else None
+        return tokenizers.for_bytes(adds_bos) if wanted else None
+
+    def _data_settings(self) -> Mapping[str, Any] | None:
+        """Only this trainer's data position has them. Damage to it does not stand in the way of an export."""
+        with contextlib.suppress(DamageError):
+            positions = self.stored.positions(ITERATOR)
+            if positions and isinstance(first := positions[0], Mapping):
+                return found if isinstance(found := first.get("settings"), Mapping) else None
+        return None
 
     def run(self, file_bytes: float, on_progress: Callable[[int], None] = lambda nbytes: None) -> None:
         """config.json comes last: without it, nothing takes the folder for a model."""
@@ -119,50 +128,24 @@ class Export:
         self.out.make_folder()
         shapes = {tensor.name: tensor.shape for each in self._parameters for tensor in each.tensors}
         arrays = self._converted(on_progress)
-        with naming_damage(self.stored.location):
-            safetensors.write_model(self.out, shapes, self.config.weight_dtype, arrays, file_bytes)
+        safetensors.write_model(self.out, shapes, self.config.weight_dtype, arrays, file_bytes)
         # Left out, the ids would be taken for Llama 2's.
         tokenizer = self.tokenizer or tokenizers.Companions({}, {"bos_token_id": None, "eos_token_id": None})
         content = settings.to_hugging_face(self.config) | tokenizer.config
         for name, data in (*tokenizer.files.items(), (tokenizers.MODEL_CONFIG, folders.as_json(content))):
             (self.out / name).write_bytes(data)
 
+    def _read(self, leaf: Leaf) -> np.ndarray:
+        with naming_damage(self.stored.location):
+            return self.stored.read(leaf)
+
     def _converted(self, on_progress: Callable[[int], None]) -> Iterator[np.ndarray]:
         scratch = self.out.path if self.out.capabilities.file_system else None  # the system's may be small
         for parameter in self._parameters:
             leaf = self._leaves[parameter.path]
-            arrays = (
-                _layers(self.stored, leaf, scratch) if parameter.stacked else map(self.stored.read, [leaf])
-            )
+            arrays = chunks.layers_of(self.stored, leaf, scratch) if parameter.stacked else [self._read(leaf)]
             for tensor, array in zip(parameter.tensors, arrays, strict=True):
                 on_progress(array.nbytes)
                 if self._interleaved and tensor.is_rotated:
                     array = layouts.deinterleave(array)
                 yield tensor.to_theirs(array, self.config.weight_dtype)
-
-
-def _layers(stored: Checkpoint, stack: Leaf, scratch: str | None) -> Iterator[np.ndarray]:
-    """The layers of a scanned parameter, one by one.
-
-    A stack is a good part of the model, and each of its chunks may cut through all layers. So the chunks are
-    read once and sorted by layer on disk.
-    """
-
-    def without_layers(axes: tuple[Any, ...]) -> tuple[Any, ...]:
-        return axes[:LAYER_AXIS] + axes[LAYER_AXIS + 1 :]
-
-    pieces: dict[int, list[tuple[Box, int]]] = collections.defaultdict(list)
-    with tempfile.TemporaryFile(dir=scratch) as spool:
-        for index in indices(stack.chunk_grid):
-            box = box_of(stack.shape, stack.chunk_shape, index)
-            chunk = stored.read_chunk(stack, index)
-            for layer, piece in enumerate(np.moveaxis(chunk, LAYER_AXIS, 0), box[LAYER_AXIS].start):
-                pieces[layer].append((without_layers(box), spool.tell()))
-                spool.write(piece.tobytes())
-        for layer in range(stack.shape[LAYER_AXIS]):
-            array = np.empty(without_layers(stack.shape), stack.numpy_dtype)
-            for box, offset in pieces[layer]:
-                spool.seek(offset)
-                target = array[box]
-                target[...] = np.frombuffer(spool.read(target.nbytes), array.dtype).reshape(target.shape)
-            yield array

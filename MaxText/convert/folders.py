@@ -14,8 +14,12 @@ def require_empty(out: Location) -> None:
 
 
 def read_json(file: Location) -> dict[str, Any]:
+    return parse_json(file.read_bytes(), file)
+
+
+def parse_json(data: bytes, file: object) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{file} is not JSON: {error}") from None
     if not isinstance(content, dict):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import yaml
 
 from ..checkpointing import CheckpointManager, Deferred, Leaf, Options
 from ..checkpointing.arrays import tree
@@ -16,12 +15,11 @@ from ..model.parameters import LAYER_AXIS
 from ..runtime.errors import MismatchError, StorageError, UsageError
 from ..runtime.log import logger
 from ..runtime.storage import Location, locate
-from . import folders, safetensors, settings, tensors, tokenizers
+from . import bundle, folders, safetensors, settings, tensors, tokenizers
 from .safetensors import StoredTensor
 from .tensors import EMBEDDING, OUTPUT, Parameter
 from .tokenizers import MODEL_CONFIG
 
-CONFIG_FILE = "config.yml"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SAVING = Options(
     async_checkpointing=False, enable_autocheckpoint=False, checkpoint_storage_concurrent_gb=0.125
@@ -76,13 +74,19 @@ class Import:
             Deferred(each.shape, self.config.weight_dtype, functools.partial(self._load, each, on_progress))
             for each in self._parameters
         ]
-        tokenizer = self._copy_tokenizer()
+        tokenizer = self._find_tokenizer()
         flags = (*settings.MODEL_FLAGS, "scan_layers", "weight_dtype")
-        described = {flag: getattr(self.config, flag) for flag in flags} | tokenizer
+        described = {flag: getattr(self.config, flag) for flag in flags}
+        if tokenizer:
+            described |= {
+                "tokenizer_type": tokenizer.kind,
+                "tokenizer_path": str(self.out / bundle.TOKENIZER),
+            }
         with CheckpointManager(self.out, _SAVING, config=described) as manager:
             state = tree.nest(leaves, values)
-            manager.save(0, state, metadata={"imported_from": self._source}, force=True)
-        (self.out / CONFIG_FILE).write_bytes(self._training_config(tokenizer).encode())
+            manager.save(0, state, metadata={bundle.IMPORTED: self._source}, force=True)
+        for path, content in bundle.files(self.config, self.out.name, "0", tokenizer).items():
+            (self.out / path).write_bytes(content)
 
     def _load(self, parameter: Parameter, on_progress: Callable[[int], None]) -> np.ndarray:
         def convert(tensor: tensors.Tensor) -> np.ndarray:
@@ -97,37 +101,12 @@ class Import:
             layer[...] = convert(tensor)
         return stack
 
-    def _copy_tokenizer(self) -> dict[str, Any]:
-        """Returns the flags that name the copy. Their config.json goes along, for its special tokens."""
-        files, target = tokenizers.read_files(self._folder), self.out / "tokenizer"
-        kind = next((kind for kind, main in tokenizers.MAIN_FILES.items() if main in files), None)
-        if kind is None:
-            logger.warning(
-                "%s has no tokenizer. Set tokenizer_type and tokenizer_path to train.", self._source
-            )
-            return {}
-        for name, content in (files | {MODEL_CONFIG: (self._folder / MODEL_CONFIG).read_bytes()}).items():
-            (target / name).write_bytes(content)
-        return {"tokenizer_type": kind, "tokenizer_path": str(target)}
-
-    def _training_config(self, tokenizer: dict[str, Any]) -> str:
-        sections = {
-            "The imported model.": {
-                "load_parameters_path": str(self.out / "0"),
-                **settings.flags_in_use(self.config),
-                "weight_dtype": self.config.weight_dtype,
-                **tokenizer,
-            },
-            "A start for fine-tuning. Name your own run and your own text.": {
-                "run_name": f"{self.out.name}-finetune",
-                "grain_train_files": "builtin:pydoc_train",
-                "learning_rate": 2e-5,
-            },
-        }
-        return "\n".join(
-            f"# {comment}\n{yaml.safe_dump(flags, sort_keys=False, allow_unicode=True)}"
-            for comment, flags in sections.items()
-        )
+    def _find_tokenizer(self) -> tokenizers.Files | None:
+        files = tokenizers.read_files(self._folder)
+        if kind := next((kind for kind, main in tokenizers.MAIN_FILES.items() if main in files), None):
+            return tokenizers.Files(kind, files)
+        logger.warning("%s has no tokenizer. Set tokenizer_type and tokenizer_path to train.", self._source)
+        return None
 
 
 def _read_config(folder: Location) -> dict[str, Any]:

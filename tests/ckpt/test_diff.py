@@ -64,3 +64,36 @@ def test_two_steps_of_maxtext_are_compared():
     run = FIXTURES / "scanned/checkpoints"
     report = ckpt_json("diff", run / "10", run / "20", status=1)
     assert (report["config"], report["structure"], report["values"]["step"]["max_abs"]) == (None, {}, 10)
+
+
+def test_scanned_layers_are_compared_with_unscanned_ones(tmp_path):
+    stack, small = np.arange(104 * 3 * 40, dtype=np.float32).reshape(104, 3, 40), 2e-5
+
+    def apart(name, layers):
+        decoder = {f"layers_{number}": {"w": layer} for number, layer in enumerate(layers)}
+        return save(
+            tmp_path / name, {0: {"mu": decoder | {"norm": 1}}}, checkpoint_storage_concurrent_gb=small
+        )
+
+    scanned = save(
+        tmp_path / "a",
+        {0: {"mu": {"layers": {"w": stack}, "norm": 1}}},
+        checkpoint_storage_concurrent_gb=small,
+    )
+    layers = list(np.moveaxis(stack, 1, 0).copy())
+    same, fewer = apart("same", layers), apart("fewer", layers[:2])
+    assert [ckpt_json("diff", *pair)["unscanned"] for pair in ((scanned, same), (same, scanned))] == [
+        "b",
+        "a",
+    ]
+    assert ckpt_json("diff", scanned, fewer, status=1)["structure"] == {
+        "mu/layers/w": {"a": "float32[104,3,40]", "b": "float32[104,2,40]"}
+    }
+
+    layers[2][-1, -1] += 2**20
+    changed = apart("changed", layers)
+    for pair, first in (((scanned, changed), stack), ((changed, scanned), np.stack(layers))):
+        relative = 2**20 / np.linalg.norm(first.astype(np.float64))
+        assert ckpt_json("diff", *pair, status=1)["values"]["mu/layers/w"] == pytest.approx(
+            {"elements": stack.size, "differing": 1, "max_abs": 2**20, "relative": relative}
+        )

@@ -1,5 +1,6 @@
 """What all commands share."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from MaxText.ckpt import output
-from MaxText.ckpt.__main__ import COMMANDS
+from MaxText.ckpt.__main__ import COMMANDS, main
 from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal, save
 from tests.support.processes import environment, run_job
 from tests.support.states import contents
@@ -23,12 +24,14 @@ print("heavy:", sorted({"jax", "tensorstore", "orbax"} & set(sys.modules)))
 """
 
 
+@pytest.mark.slow
 def test_help_needs_no_heavy_library():
     [result] = run_job(["-c", EVERY_HELP])
     assert result.stdout.endswith("heavy: []\n"), result.stderr
     assert all(f"usage: maxtext-ckpt {name} " in result.stdout for name in COMMANDS)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error_and_the_hosts_job_and_accelerators_are_left_alone(tmp_path):
     job = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:0", "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "1"}
     reader, writer = os.pipe()
@@ -47,12 +50,22 @@ def test_a_closed_pipe_is_no_error_and_the_hosts_job_and_accelerators_are_left_a
 
 
 @pytest.mark.parametrize(
-    "command", ["ls {}", "inspect {}", "verify {}", "diff {} {}", "rewind {} 1", "export {} x"]
+    "command",
+    [
+        *(f"{name} {{}}" for name in ("ls", "inspect", "verify", "save-now", "stop", "prune")),
+        *("diff {} {}", "rewind {} 1", "pin {} 1", "export {} x", "copy {} x", "average {} {} x"),
+    ],
 )
 def test_a_wrong_path_is_named_and_not_created(tmp_path, command):
     path = tmp_path / "typo"
     assert str(path) in refusal(*(word.format(path) for word in command.split()))
     assert not path.exists()
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"maxtext-ckpt {importlib.metadata.version('maxtext-checkpointing')}\n"
 
 
 def test_readers_change_nothing(tmp_path):
@@ -70,6 +83,7 @@ def test_stored_text_cannot_drive_the_terminal(tmp_path):
         assert printed.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_every_command_works_in_a_bucket(bucket):
     save(bucket, {step: {"w": np.full(600, step, np.float32)} for step in (1, 2)})
     assert ckpt_json("inspect", bucket, "--stats")["statistics"]["w"]["mean"] == 2
@@ -78,6 +92,10 @@ def test_every_command_works_in_a_bucket(bucket):
     assert ckpt_json("rewind", bucket, 1)["continues_from"] == 1
     assert [step["state"] for step in ckpt_json("ls", bucket)["steps"]] == ["good", "set aside"]
     assert ckpt_json("rewind", bucket, "--undo")["continues_from"] == 2
+    assert ckpt_json("pin", bucket, 1)["pinned"]
+    ckpt_json("rewind", bucket, 1)
+    assert len(ckpt_json("prune", bucket)["deleted"]) == 1
+    assert [(step["step"], step["pinned"]) for step in ckpt_json("ls", bucket)["steps"]] == [(1, True)]
     assert not ckpt_json("verify", bucket)["damaged"]
 
 

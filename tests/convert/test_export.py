@@ -48,6 +48,7 @@ def test_a_wrong_argument_is_refused_before_anything_is_written(tmp_path, argume
 
 
 @pytest.mark.parametrize("scan_layers", [True, False])
+@pytest.mark.slow
 def test_the_division_of_tied_logits_is_folded_in_from_chunks_of_any_shape(tmp_path, scan_layers):
     config = small.config(
         logits_via_embedding=True, scan_layers=scan_layers, vocab_size=259, base_emb_dim=18, base_mlp_dim=301

@@ -42,6 +42,7 @@ def imported_logits(out):
     ],
     ids=["grouped queries", "tied, sharded, scanned", "llama3", "transformers 5"],
 )
+@pytest.mark.slow
 def test_a_model_goes_in_with_its_logits_and_comes_out_with_its_weights(
     tmp_path, config, dtype, files, flags
 ):
@@ -60,6 +61,7 @@ def test_a_model_goes_in_with_its_logits_and_comes_out_with_its_weights(
         )
 
 
+@pytest.mark.slow
 def test_the_config_trains_as_it_is_with_the_models_own_tokenizer(tmp_path):
     ckpt("export", FIXTURES / "scanned", tmp_path / "bytes", "tokenizer_type=bytes")
     source = llama.write(
@@ -220,6 +222,7 @@ def test_a_download_that_fails_says_that_the_name_is_no_folder_either(tmp_path, 
     assert (result.returncode, "models/typo is not a folder" in result.stderr) == (status, True)
 
 
+@pytest.mark.slow
 def test_both_directions_work_in_a_bucket(tmp_path, bucket):
     source = llama.write(tmp_path / "model")
     ckpt_json("import", source, f"{bucket}/first")
@@ -231,6 +234,7 @@ def test_both_directions_work_in_a_bucket(tmp_path, bucket):
     )
 
 
+@pytest.mark.slow
 def test_exporting_scanned_layers_holds_a_few_tensors_and_never_a_stack(tmp_path):
     config = CONFIG | {"hidden_size": 64, "intermediate_size": 1024, "num_hidden_layers": 32}
     tensor = 64 * 1024 * 4

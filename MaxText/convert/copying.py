@@ -1,0 +1,208 @@
+"""What `copy` and `average` write: which leaves, with which values, and what the manifest says of them."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..checkpointing import Checkpoint, Leaf, config_changes, open_checkpoint
+from ..checkpointing.arrays.tiling import Index
+from ..checkpointing.arrays.tree import Kind
+from ..checkpointing.directory import lease, step_info
+from ..checkpointing.directory.finding import naming_damage
+from ..checkpointing.format import orbax_metadata
+from ..checkpointing.format.manifest import Manifest
+from ..runtime.errors import MismatchError, UsageError, listing
+from ..runtime.log import logger
+from ..runtime.storage import Location
+from . import bundle, chunks, folders, layouts, settings
+from .rewriting import ChunkSource, Rewrite
+
+_PARAMS = "params"
+_CASTABLE = ("float64", *layouts.FLOAT_TYPES)
+_CACHE_BYTES = 128 * 2**20
+
+
+def plan_copy(source: str, out: Location, params_only: bool = False, dtype: str | None = None) -> Rewrite:
+    """Checks all that can be checked without reading an array, and writes nothing.
+
+    Args:
+        source: a step, ours or Orbax's, or a run for its newest step.
+        out: where the copy will be.
+        params_only: whether to leave out all but the parameters.
+        dtype: the type for the arrays of floats, or None to keep each one's.
+
+    Raises:
+        UsageError: there is no such step, it has no parameters, or `out` is named as another step.
+    """
+    stored = open_checkpoint(source)
+    manifest = _manifest_of(stored)
+    if params_only:
+        if not (leaves := _parameters(manifest.leaves, stored)):
+            held = ", ".join(sorted({leaf.label.partition("/")[0] for leaf in manifest.leaves}))
+            raise UsageError(f"{stored.location} has no `{_PARAMS}` at the top of its state, only: {held}.")
+        manifest = _derived(manifest, leaves, out, {"copied_from": str(stored.location)})
+    elif out.name.isdecimal() and int(out.name) != manifest.step:
+        raise UsageError(
+            f"{stored.location} is step {manifest.step}, so a run could not resume from it as {out}. Keep "
+            "its number, or give it a name."
+        )
+
+    def read(leaf: Leaf) -> Callable[[Index], np.ndarray]:
+        return functools.partial(chunks.read_chunk, stored, stored.tree(leaf.item)[leaf.name])
+
+    return _rewrite(manifest, read, stored, out, dtype)
+
+
+def plan_average(sources: Sequence[str], out: Location, dtype: str | None = None) -> Rewrite:
+    """As `plan_copy`, for the mean of several steps' parameters, or of their states if they have none.
+
+    It is summed in float64 and rounded once. Whatever is no float comes from the highest step.
+
+    Raises:
+        MismatchError: the steps are not of the same model.
+    """
+    steps = sorted(map(open_checkpoint, sources), key=lambda stored: stored.step or 0)
+    manifests = [_manifest_of(stored) for stored in steps]
+    held = [
+        {leaf.path: leaf for leaf in _parameters(manifest.leaves, stored) or stored.leaves.values()}
+        for stored, manifest in zip(steps, manifests, strict=True)
+    ]
+    for stored, leaves in zip(steps[:-1], held, strict=False):
+        _require_same_model(stored, leaves, steps[-1], held[-1])
+    if not held[-1]:
+        raise UsageError(f"{steps[-1].location} holds no state to average.")
+
+    def read(leaf: Leaf) -> Callable[[Index], np.ndarray]:
+        readers = [
+            chunks.rechunked(stored, leaves[leaf.path], leaf.chunk_shape, _CACHE_BYTES // len(steps))
+            for stored, leaves in zip(steps, held, strict=True)
+        ]
+        is_float = jnp.issubdtype(leaf.numpy_dtype, jnp.inexact)
+        return functools.partial(_mean, readers) if is_float else readers[-1]
+
+    origin = {"average_of": [str(stored.location) for stored in steps]}
+    manifest = _derived(manifests[-1], list(held[-1].values()), out, origin)
+    return _rewrite(
+        dataclasses.replace(manifest, metrics=None, time=time.time()), read, steps[-1], out, dtype
+    )
+
+
+def _manifest_of(stored: Checkpoint) -> Manifest:
+    """That of an exact copy."""
+    with naming_damage(stored.location):
+        stored.check_files()
+        leaves = [
+            x for name, item in stored.items.items() if item.has_leaves for x in stored.tree(name).values()
+        ]
+        info = step_info.read_info(stored.location) if _is_step(stored) else step_info.StepInfo()
+    for doubt in stored.doubts():
+        logger.warning("%s: %s", stored.location, doubt)
+    if own := stored.manifest:
+        kept = ("step", "time", "run_id", "launch_id", "resumed_from", "metadata", "config", "layout", "mesh")
+        facts = {name: getattr(own, name) for name in (*kept, "process_count", "versions", "compressed")}
+    else:
+        facts = {
+            "step": stored.step or 0,
+            "time": info.time or time.time(),
+            "run_id": lease.new_id(),
+            "launch_id": lease.new_id(),
+            "metadata": _custom_metadata(stored),
+            "layout": "orbax" if stored.has_orbax_layout else "native",
+        }
+    return Manifest(**facts, metrics=info.metrics, items=dict(stored.items), leaves=leaves)
+
+
+def _is_step(stored: Checkpoint) -> bool:
+    """Rather than the folder of one tree."""
+    return all(stored.folder(item) != stored.location for item in stored.items)
+
+
+def _custom_metadata(stored: Checkpoint) -> Any:
+    """MaxText notes there whether its layers are scanned."""
+    file = stored.location / orbax_metadata.STEP_METADATA
+    return folders.read_json(file).get("custom_metadata") if file.exists() else None
+
+
+def _parameters(leaves: list[Leaf], stored: Checkpoint) -> list[Leaf]:
+    """An item of that name, or else that branch of the state."""
+    own_item = [leaf for leaf in leaves if leaf.item == _PARAMS]
+    return own_item or [leaf for leaf in stored.leaves.values() if leaf.keys[0] == _PARAMS]
+
+
+def _derived(manifest: Manifest, leaves: list[Leaf], out: Location, origin: dict[str, Any]) -> Manifest:
+    """For a part of one tree, which is no longer a step that its run could resume from."""
+    return dataclasses.replace(
+        manifest,
+        step=int(out.name) if out.name.isdecimal() else manifest.step,
+        metadata=manifest.metadata if manifest.layout == "orbax" else origin,
+        items={leaves[0].item: manifest.items[leaves[0].item]},
+        leaves=leaves,
+    )
+
+
+def _require_same_model(
+    one: Checkpoint, its: dict[str, Leaf], other: Checkpoint, theirs: dict[str, Leaf]
+) -> None:
+    def described(leaves: dict[str, Leaf], path: str) -> str:
+        return leaves[path].type_name if path in leaves else "absent"
+
+    configs = [(stored.manifest and stored.manifest.config) or {} for stored in (one, other)]
+    problems = [
+        f"{flag}: {was} and {now}"
+        for flag, (was, now) in config_changes(*configs).items()
+        if flag in settings.SHAPELESS_FLAGS
+    ]
+    if {layouts.is_scanned(one), layouts.is_scanned(other)} == {True, False}:
+        problems.append("one has scanned layers, and the other has not")
+    if one.has_orbax_layout != other.has_orbax_layout and "llama3.1" in (x.get("rope_type") for x in configs):
+        problems.append("MaxText and this trainer order the features of a llama3.1 head differently")
+    problems += [
+        f"{path}: {described(its, path)} and {described(theirs, path)}"
+        for path in its | theirs
+        if described(its, path) != described(theirs, path)
+    ]
+    if problems:
+        raise MismatchError(f"{one.location} and {other.location} cannot be averaged:{listing(problems)}")
+
+
+@np.errstate(all="ignore")
+def _mean(readers: list[Callable[[Index], np.ndarray]], index: Index) -> np.ndarray:
+    first = readers[0](index)
+    total = first.astype(np.complex128 if np.iscomplexobj(first) else np.float64)
+    for read in readers[1:]:
+        total += read(index)
+    total /= len(readers)
+    return total
+
+
+def _rewrite(
+    manifest: Manifest, read: ChunkSource, model: Checkpoint, out: Location, dtype: str | None
+) -> Rewrite:
+    def retyped(leaf: Leaf) -> Leaf:
+        is_cast = dtype and leaf.dtype in _CASTABLE and leaf.kind is not Kind.SCALAR and not leaf.weak_type
+        return dataclasses.replace(leaf, dtype=dtype) if dtype and is_cast else leaf
+
+    def read_retyped(leaf: Leaf) -> Callable[[Index], np.ndarray]:
+        values = read(leaf)
+        return lambda index: _cast(values(index), leaf)
+
+    config = manifest.config
+    if config and "weight_dtype" in config and dtype in ("float32", "bfloat16"):
+        config = {**config, "weight_dtype": dtype}
+    manifest = dataclasses.replace(manifest, config=config, leaves=list(map(retyped, manifest.leaves)))
+    return Rewrite(manifest, read_retyped, model, bundle.for_copy(model, manifest, out.name))
+
+
+@np.errstate(all="ignore")
+def _cast(values: np.ndarray, leaf: Leaf) -> np.ndarray:
+    if values.dtype == leaf.numpy_dtype:
+        return values
+    cast = values.astype(leaf.numpy_dtype)
+    if (lost := ~np.isfinite(cast) & np.isfinite(values)).any():
+        raise UsageError(f"{leaf.label} holds {values[lost][0]}, which is too large for {leaf.dtype}.")
+    return cast
