@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 _BATCH_ITEMS = 512
 _SLOWEST_BYTES_PER_SECOND = 2**20
+_MARGIN_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +88,11 @@ class _Stream(Generic[T]):
         return True
 
     def _window(self) -> float:
-        rate = max(_SLOWEST_BYTES_PER_SECOND, self._done / (time.monotonic() - self._started + 1e-6))
-        return min(self._limits.memory, rate * self._limits.timeout / 4)
+        """What the storage has shown that it can move in a quarter of the time-out, or the slowest that we
+        expect could move in good time."""
+        timeout, rate = self._limits.timeout, self._done / (time.monotonic() - self._started + 1e-6)
+        at_least = _SLOWEST_BYTES_PER_SECOND * max(timeout / 4, timeout - _MARGIN_SECONDS)
+        return min(self._limits.memory, max(at_least, rate * timeout / 4 if rate else 0))
 
     def _admit(self, nbytes: int) -> bool:
         with self._room:

@@ -4,7 +4,8 @@ A chunk's own CRC shows only that it is some good chunk. Its row here ties it to
 the manifest's checksum of the table ties that to the step.
 
 The file is two NumPy arrays in the .npy format, one after the other and compressed with zstd: the rows, by
-ascending `chunk`, and the names of the data files. Readers ignore columns that they do not know.
+ascending `chunk`, and the names of the data files. Readers ignore columns that they do not know. Those
+from `digest` on are there only with `checkpoint_reuse_unchanged`, and no restore needs them.
 """
 
 import io
@@ -29,6 +30,9 @@ _OWN_FILE = -1
 _COLUMNS = np.dtype(
     [("chunk", "<u8"), ("crc32c", "<u4"), ("file", "<i4"), ("offset", "<u8"), ("length", "<u8")]
 )
+_WITH_REUSE = np.dtype(
+    [*_COLUMNS.descr, ("digest", "V16"), ("changed", "?"), ("origin", "<u8"), ("reuses", "<u4")]
+)
 
 
 class Row(NamedTuple):
@@ -39,6 +43,14 @@ class Row(NamedTuple):
     """None for a chunk in a file of its own, which its key names."""
     offset: int
     length: int
+    digest: bytes = b""
+    """The XXH3-128 of its elements."""
+    changed: bool = False
+    """Whether it was known to differ from the previous step's."""
+    origin: int = 0
+    """Drawn when its file was written, and the same in all steps that share that file."""
+    reuses: int = 0
+    """How often the file has been passed on since."""
 
 
 class Numbering:
@@ -68,19 +80,21 @@ class ChunkTable:
         self._numbers = np.ascontiguousarray(rows["chunk"]).view(np.int64)
 
     @classmethod
-    def of(cls, rows: Iterable[Row]) -> Self:
+    def of(cls, rows: Sequence[Row]) -> Self:
         files: dict[str, int] = {}
+        columns = _WITH_REUSE if all(row.digest for row in rows) else _COLUMNS
         plain = [
             (chunk, crc, _OWN_FILE if file is None else files.setdefault(file, len(files)), *rest)
-            for chunk, crc, file, *rest in sorted(rows)
+            for chunk, crc, file, *rest in sorted(row[: len(columns)] for row in rows)
         ]
-        return cls(np.array(plain, _COLUMNS), list(files))
+        return cls(np.array(plain, columns), list(files))
 
     @classmethod
     def joined(cls, tables: Sequence["ChunkTable"]) -> Self:
         parts, files = [], list[str]()
+        columns = min((table._rows.dtype for table in tables), key=len)
         for table in tables:
-            parts.append(part := table._rows.copy())
+            parts.append(part := _narrowed(table._rows, columns))
             part["file"][part["file"] != _OWN_FILE] += len(files)
             files += table.files
         rows = np.concatenate(parts)
@@ -99,6 +113,9 @@ class ChunkTable:
     def rows(self) -> list[Row]:
         return self._as_rows(self._rows)
 
+    def origins(self) -> set[int]:
+        return set(self._rows["origin"].tolist()) if self._rows.dtype == _WITH_REUSE else set()
+
     def _as_rows(self, rows: np.ndarray) -> list[Row]:
         files = [*self.files, None]
         return [Row(chunk, crc, files[file], *rest) for chunk, crc, file, *rest in rows.tolist()]
@@ -116,7 +133,7 @@ class ChunkTable:
                 raise ValueError("it claims a size that no table has")
             stream = io.BytesIO(zstandard.decompress(data))
             stored, files = (np.lib.format.read_array(stream, allow_pickle=False) for _ in range(2))
-            rows = stored[list(_COLUMNS.names or ())].astype(_COLUMNS)
+            rows = _narrowed(stored, _WITH_REUSE if "digest" in (stored.dtype.names or ()) else _COLUMNS)
             if not (rows["file"] >= _OWN_FILE).all() or not (rows["file"] < len(files)).all():
                 raise ValueError("a row names no data file")
             return cls(rows, [name.decode() for name in files.tolist()])
@@ -129,6 +146,11 @@ class ChunkTable:
             zstandard.ZstdError,
         ) as error:
             raise DamageError(str(error)) from error
+
+
+def _narrowed(rows: np.ndarray, columns: np.dtype[np.void]) -> np.ndarray:
+    """A copy."""
+    return rows[list(columns.names or ())].astype(columns)
 
 
 def span_of(row: Row, leaf: Leaf, index: Index) -> Span:

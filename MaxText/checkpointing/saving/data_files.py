@@ -2,20 +2,20 @@
 
 import collections
 import itertools
+import secrets
 from collections.abc import Iterator
 
 from ...runtime.bounded_io import BoundedIO
 from ...runtime.jax_settings import carrying_settings
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..arrays.tiling import Index
 from ..format import ocdbt_writer, zarr
 from ..format.chunk_table import ChunkTable, Numbering, Row
 from ..format.manifest import Manifest
 from ..options import Options
-from .snapshot import Share, Snapshot
-
-_Chunk = tuple[Share, Index]
+from . import plan
+from .reuse import Chunk, Donors, Reuse
+from .snapshot import Snapshot
 
 
 def write_chunks(
@@ -25,49 +25,79 @@ def write_chunks(
     options: Options,
     progress: Progress,
     process: int,
+    donors: Donors | None = None,
 ) -> dict[str, ChunkTable]:
-    """Returns what was written, for each tree."""
-    trees = [name for name, item in manifest.items.items() if item.has_leaves]
-    numberings = {name: Numbering(x for x in manifest.leaves if x.item == name) for name in trees}
-    rows: dict[str, list[Row]] = collections.defaultdict(list)
-
-    def write_file(item: str, name: str, chunks: list[_Chunk], is_shared: bool) -> None:
-        def parts() -> Iterator[memoryview]:
-            offset = 0
-            for share, index in chunks:
-                stored = zarr.encode(share.chunk(index), manifest.compressed)
-                length, number = len(stored.body) + len(stored.tail), numberings[item].of(share.leaf, index)
-                rows[item].append(Row(number, stored.checksum, name if is_shared else None, offset, length))
-                offset += length
-                yield from stored
-                progress.advance()
-
-        (folder / item / name).create(parts())
-
-    def write(batch: list[_Chunk]) -> None:
-        for item, chunks in itertools.groupby(batch, lambda chunk: chunk[0].leaf.item):
-            if manifest.use_ocdbt:
-                write_file(item, ocdbt_writer.new_data_file(process), list(chunks), is_shared=True)
-                continue
-            for share, index in chunks:
-                write_file(item, zarr.chunk_key(share.leaf, index), [(share, index)], is_shared=False)
-
-    def chunks() -> Iterator[tuple[int, _Chunk]]:
-        shares = snapshot.drain()
-        take = carrying_settings(lambda: next(shares, None))  # on whichever thread is next
-        return ((x.leaf.chunk_bytes, (x, index)) for x in iter(take, None) for index in x.chunks)
-
+    """Returns this process's rows of each tree's table. With `donors`, what they hold is not written."""
     storage, progress.total_bytes = folder.capabilities, snapshot.nbytes
     # A bucket's file is held whole: as its parts, joined, and by the client.
     memory = options.memory_cap // (1 if storage.writes_in_place else 3)
-    file_bytes = min(storage.file_bytes, memory // min(16, storage.write_streams))
-    limits = BoundedIO(
-        "writing chunks",
-        memory,
-        storage.write_streams,
-        options.checkpoint_timeout_seconds,
-        progress,
-        batch_bytes=file_bytes if manifest.use_ocdbt else 1,
-    )
-    limits.run(chunks(), write)
-    return {name: ChunkTable.of(rows[name]) for name in trees}
+    file_bytes = plan.file_limit(snapshot.nbytes, storage, memory) if manifest.use_ocdbt else 1
+    timeout = options.checkpoint_timeout_seconds
+    limits = BoundedIO("writing chunks", memory, storage.write_streams, timeout, progress, file_bytes)
+
+    reuse = None if donors is None else Reuse(folder, manifest, snapshot.planned(), donors)
+    files, chunks = _DataFiles(folder, manifest, process, reuse, progress), _chunks(snapshot)
+    bundles = reuse.bundles(chunks, file_bytes) if reuse else ([chunk] for chunk in chunks)
+    limits.run(((sum(x.share.leaf.chunk_bytes for x in each), each) for each in bundles), files.store)
+    return files.tables()
+
+
+def _chunks(snapshot: Snapshot) -> Iterator[Chunk]:
+    shares = snapshot.drain()
+    take = carrying_settings(lambda: next(shares, None))  # on whichever thread is next
+    return (Chunk(share, at) for share in iter(take, None) for at in share.chunks)
+
+
+class _DataFiles:
+    """Many threads store chunks at once."""
+
+    def __init__(
+        self, folder: Location, manifest: Manifest, process: int, reuse: Reuse | None, progress: Progress
+    ) -> None:
+        self._folder, self._manifest, self._process = folder, manifest, process
+        self._reuse, self._progress = reuse, progress
+        trees = [name for name, item in manifest.items.items() if item.has_leaves]
+        self._numberings = {name: Numbering(x for x in manifest.leaves if x.item == name) for name in trees}
+        self._rows: dict[str, list[Row]] = {name: [] for name in trees}
+
+    def tables(self) -> dict[str, ChunkTable]:
+        return {name: ChunkTable.of(rows) for name, rows in self._rows.items()}
+
+    def store(self, bundles: list[list[Chunk]]) -> None:
+        alike: dict[tuple[str, bool], list[Chunk]] = collections.defaultdict(list)
+        for chunk in itertools.chain.from_iterable(map(self._left_to_write, bundles)):
+            alike[chunk.share.leaf.item, chunk.changed].append(chunk)
+        for (item, _), chunks in alike.items():
+            if self._manifest.use_ocdbt:
+                self._write(item, ocdbt_writer.new_data_file(self._process), chunks)
+                continue
+            for chunk in chunks:
+                self._write(item, zarr.chunk_key(chunk.share.leaf, chunk.at), [chunk])
+
+    def _left_to_write(self, bundle: list[Chunk]) -> list[Chunk]:
+        if not self._reuse:
+            return bundle
+        taken, left = self._reuse.take(bundle)
+        for chunk, row in taken:
+            self._rows[chunk.share.leaf.item].append(row._replace(chunk=self._number(chunk)))
+        self._progress.advance()
+        return left
+
+    def _write(self, item: str, name: str, chunks: list[Chunk]) -> None:
+        file, origin = name if self._manifest.use_ocdbt else None, secrets.randbits(64)
+
+        def parts() -> Iterator[memoryview]:
+            offset = 0
+            for chunk in chunks:
+                stored = zarr.encode(chunk.share.chunk(chunk.at), self._manifest.compressed)
+                length = len(stored.body) + len(stored.tail)
+                place = (self._number(chunk), stored.checksum, file, offset, length)
+                self._rows[item].append(Row(*place, chunk.digest, chunk.changed, origin))
+                offset += length
+                yield from stored
+                self._progress.advance()
+
+        (self._folder / item / name).create(parts())
+
+    def _number(self, chunk: Chunk) -> int:
+        return self._numberings[chunk.share.leaf.item].of(chunk.share.leaf, chunk.at)

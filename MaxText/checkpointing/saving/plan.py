@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...runtime.storage import Capabilities
 from ..arrays.tiling import Group, Index, Tiling
 from ..arrays.tree import Leaf, Shape, grid_of
 
@@ -21,6 +22,15 @@ def chunk_limit(state_bytes: int, preferred: int, memory_cap: int) -> int:
     mesh read more than it needs. A huge state gets larger ones all the same, to keep its index small.
     """
     return min(max(preferred, state_bytes // _MOST_CHUNKS), 64 * _SMALL_BYTES, max(1024, memory_cap // 16))
+
+
+def file_limit(share_bytes: int, storage: Capabilities, memory: int) -> int:
+    """The largest data file of a process that has so much to write.
+
+    A bucket limits each stream, so a small share gets small files, to have some for every stream.
+    """
+    for_all_streams = max(storage.chunk_bytes, share_bytes // (4 * storage.write_streams))
+    return min(storage.file_bytes, for_all_streams, memory // storage.write_streams)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -95,6 +95,10 @@ class Snapshot:
             _warn_of_no_room()
         _replace_device_cells(self._shares, off_device.to_host(cells, self._in_flight))
 
+    def planned(self) -> list[tuple[Leaf, list[Index]]]:
+        """The chunks that `drain` has yet to hand over."""
+        return [(share.leaf, share.chunks) for share in self._shares]
+
     def drain(self) -> Iterator[Share]:
         """Hands the shares over one by one, so that each one's memory is free once it is written."""
         while self._shares:

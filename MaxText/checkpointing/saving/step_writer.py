@@ -22,7 +22,7 @@ from ...runtime.errors import (
 )
 from ...runtime.gc_pause import gc_paused
 from ...runtime.progress import Progress
-from ...runtime.storage import Location
+from ...runtime.storage import Location, SetUpError
 from ..arrays.checksums import checksum
 from ..directory.commit import Commit, Guard
 from ..format import chunk_table, iterator_state, ocdbt_writer, orbax_metadata, zarr
@@ -34,6 +34,7 @@ from ..options import Options
 from .data_files import write_chunks
 from .draft import Draft
 from .items import require_small
+from .reuse import Donors
 
 _SETTLE_SECONDS = 1.0
 
@@ -56,10 +57,12 @@ def write_step(
     options: Options,
     guard: Guard,
     prepare: Callable[[Progress], None] = lambda progress: None,
+    donors: Donors | None = None,
 ) -> None:
     """Writes and commits on all processes.
 
-    On process 0, `prepare` runs first, and `guard` before any change.
+    On process 0, `prepare` runs first, and `guard` before any change. With `donors`, unchanged chunks are
+    taken over from them.
     """
     step = draft.manifest.step
     folder, phase = commit.staging(step), f"saving step {step}"
@@ -74,7 +77,8 @@ def write_step(
                 (folder / name).make_folder()
 
     def write(progress: Progress) -> Receipt:
-        receipt = write_share(folder, draft, options, progress, channel.members.index(channel.process))
+        rank = channel.members.index(channel.process)
+        receipt = write_share(folder, draft, options, progress, rank, donors)
         for finish in draft.started.result() if draft.items.self_saving else ():
             finish()
             progress.advance()
@@ -118,12 +122,19 @@ def _clean_up(channel: Channel, phase: str, discard: Callable[[Progress], None])
         channel.timeout = timeout
 
 
-def write_share(folder: Location, draft: Draft, options: Options, progress: Progress, rank: int) -> Receipt:
+def write_share(
+    folder: Location,
+    draft: Draft,
+    options: Options,
+    progress: Progress,
+    rank: int,
+    donors: Donors | None = None,
+) -> Receipt:
     """Writes this process's chunks, and its iterators' states."""
     positions = draft.items.positions
     files = {f"{item}/{name}": data for item, own in positions.items() for name, data in own.files.items()}
     with _explaining(folder):
-        tables = write_chunks(folder, draft.manifest, draft.snapshot, options, progress, rank)
+        tables = write_chunks(folder, draft.manifest, draft.snapshot, options, progress, rank, donors)
     return Receipt(
         tables={item: base64.b64encode(table.encode()).decode() for item, table in tables.items()},
         files=write_files(folder, files, progress),
@@ -229,6 +240,8 @@ def _checksums(files: Mapping[str, bytes]) -> dict[str, int]:
 def _explaining(folder: Location) -> Iterator[None]:
     try:
         yield
+    except SetUpError:
+        raise
     except FileExistsError as error:
         raise StorageError(f"{error.filename} was written by another job.") from error
     except OSError as error:
