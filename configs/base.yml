@@ -1,5 +1,5 @@
 # Every flag, with its default. All configs sit on top of this file; docs/configuration.md says how.
-# Paths are local (relative, absolute or with ~) or gs://.
+# Paths are local (relative, absolute or with ~), gs:// or s3://.
 
 # ---- Where -----------------------------------------------------------------------------------------------
 
@@ -139,7 +139,7 @@ train_data_columns: text
 tokenize_train_data: true
 # bytes (needs vocab_size >= 258), huggingface or sentencepiece.
 tokenizer_type: bytes
-# The huggingface or sentencepiece tokenizer's file, or the folder that holds it.
+# The huggingface or sentencepiece tokenizer's file, or the folder that holds it and its tokenizer_config.json.
 tokenizer_path: ""
 # Begin and end each document with the tokens that the tokenizer declares. Token ids in a file get neither.
 add_bos: true
@@ -165,7 +165,7 @@ global_batch_size: None
 data_streams: None
 # Start the data afresh if, and only if, the stored position cannot be continued. Off: stop with an error.
 allow_fresh_data: false
-# Indexes of text files, and copies of the files that cannot be read in place, are kept here.
+# Indexes of text files, and copies of Parquet and compressed files, are kept here. Hosts may share it.
 data_cache_dir: ~/.cache/maxtext/data
 
 # ---- Model: a Llama-style decoder ------------------------------------------------------------------------

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -48,6 +48,8 @@ class Options:
     worker_count: int = 0
     prefetch: int = 0
     allow_fresh: bool = False
+    former_recipe: Callable[[], Recipe] | None = None
+    """The same files as the first release read them, where that differs: it took a.jsonl.txt for text."""
 
 
 class Batches(Feed):
@@ -92,10 +94,10 @@ class Batches(Feed):
         return position.encode(self._fingerprint, self._position)
 
     def set_states(self, states: Sequence[Any]) -> None:
-        options, (recipe, fingerprint, _) = self._options, self._afresh
+        options = self._options
         try:
             stored = position.decode(states)
-            fingerprint, warnings = position.with_kept_marks(fingerprint, stored[0], recipe)
+            recipe, fingerprint, warnings = self._as_the_run_began(stored[0])
             start, news = position.continued(
                 *stored, fingerprint, self._rows, options.global_batch, options.streams, recipe.epochs
             )
@@ -111,7 +113,21 @@ class Batches(Feed):
             logger.info(line)
         for line in warnings if jax.process_index() == 0 else ():
             logger.warning(line)
-        self._begin(recipe.with_marks(fingerprint.marks), fingerprint, start)
+        self._begin(recipe, fingerprint, start)
+
+    def _as_the_run_began(self, old: position.Fingerprint) -> tuple[Recipe, position.Fingerprint, list[str]]:
+        """The recipe, with what an earlier version decided otherwise; and a warning for each such thing."""
+        recipe, fingerprint, _ = self._afresh
+        fingerprint, warnings = position.with_kept_marks(fingerprint, old, recipe)
+        if self._options.former_recipe and fingerprint.changes_since(old):
+            former = self._options.former_recipe()
+            if not (fitting := position.Fingerprint.of(former, fingerprint.settings)).changes_since(old):
+                recipe, fingerprint = former, fitting
+                warnings.append(
+                    "This run began by training on the raw JSON of files named like a.jsonl.txt, and goes on "
+                    "so. A new run reads them as JSON Lines."
+                )
+        return recipe.with_marks(fingerprint.marks), fingerprint, warnings
 
     def _begin(self, recipe: Recipe, fingerprint: position.Fingerprint, start: Position) -> None:
         self._recipe, self._fingerprint = recipe, fingerprint

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from ..runtime.log import logger
 from ..runtime.storage import DiskLocation, locate
 from . import builtin, formats
 from .batches import Batches, Options
+from .formats import detection
 from .sources import FileSource, Source, SyntheticSource, parse_mixture
 from .streams import Recipe
 from .tokenizer import PRETOKENIZED, Tokenizer
@@ -35,7 +38,16 @@ def train_batches(config: Config, sharding: jax.sharding.NamedSharding) -> Batch
                 len(source),
                 options.global_batch,
             )
+    if config.grain_file_type == "auto" and any(map(_was_read_as_text, recipe.sources)):
+        options = dataclasses.replace(
+            options, former_recipe=lambda: read_recipe(config, "grain_train_files", detection.BY_NAME)[0]
+        )
     return Batches(recipe, settings, sharding, options)
+
+
+def _was_read_as_text(source: Source) -> bool:
+    files = source.files if isinstance(source, FileSource) else ()
+    return any(file.format == "jsonl" and detection.has_two_names(locate(file.name).name) for file in files)
 
 
 def eval_batches(
@@ -52,7 +64,7 @@ def eval_batches(
     return Batches(dataclasses.replace(recipe, seed=None, epochs=1), settings, sharding, options)
 
 
-def read_recipe(config: Config, flag: str) -> tuple[Recipe, dict[str, Any]]:
+def read_recipe(config: Config, flag: str, file_type: str = "") -> tuple[Recipe, dict[str, Any]]:
     """The recipe for the files that `flag` names, and the settings that a stored position depends on."""
     seed = config.data_shuffle_seed if config.enable_data_shuffling else None
     length = config.max_target_length
@@ -75,7 +87,8 @@ def read_recipe(config: Config, flag: str) -> tuple[Recipe, dict[str, Any]]:
         settings |= {"add_bos": config.add_bos, "add_eos": config.add_eos, **marks}
     else:
         tokenizer = Tokenizer(PRETOKENIZED)
-    sources = tuple(_open_source(config, flag, pattern, tokenizer) for pattern in patterns)
+    file_type = file_type or config.grain_file_type
+    sources = tuple(_open_source(config, flag, pattern, file_type, tokenizer) for pattern in patterns)
     settings |= {
         "tokenizer": tokenizer.identity,
         "train_data_columns": config.train_data_columns,
@@ -85,10 +98,11 @@ def read_recipe(config: Config, flag: str) -> tuple[Recipe, dict[str, Any]]:
     return Recipe(sources, weights, length, config.packing, seed, config.num_epoch), settings
 
 
-def _open_source(config: Config, flag: str, pattern: str, tokenizer: Tokenizer) -> Source:
-    source = FileSource(
-        pattern, _examine(config, flag, pattern), tokenizer, config.min_document_tokens, config.vocab_size
-    )
+def _open_source(config: Config, flag: str, pattern: str, file_type: str, tokenizer: Tokenizer) -> Source:
+    files = _examine(config, flag, pattern, file_type)
+    if file_type == "auto":
+        _warn_of_raw_json(files)
+    source = FileSource(pattern, files, tokenizer, config.min_document_tokens, config.vocab_size)
     with contextlib.closing(source):
         # A stream would search such a source for ever.
         if not any(len(source[index]) for index in range(len(source))):
@@ -99,7 +113,18 @@ def _open_source(config: Config, flag: str, pattern: str, tokenizer: Tokenizer) 
     return source
 
 
-def _examine(config: Config, flag: str, pattern: str) -> list[formats.RecordFile]:
+def _warn_of_raw_json(files: Sequence[formats.RecordFile]) -> None:
+    for file in itertools.islice((file for file in files if file.format == "text" and file.records), 1):
+        with contextlib.closing(formats.open_reader(file)) as reader:
+            if detection.json_object(reader.read(0)):
+                logger.warning(
+                    "%s begins like JSON Lines, but is named like text, so its raw JSON is trained on. Set "
+                    "grain_file_type to jsonl or, if that is meant, to text.",
+                    file.name,
+                )
+
+
+def _examine(config: Config, flag: str, pattern: str, file_type: str) -> list[formats.RecordFile]:
     cache = locate(config.data_cache_dir)
     if not isinstance(cache, DiskLocation):
         raise UsageError(f"data_cache_dir must be a folder in the file system, not {cache}.")
@@ -111,10 +136,7 @@ def _examine(config: Config, flag: str, pattern: str) -> list[formats.RecordFile
             raise UsageError(f"{flag}: no file matches {place}.{advice}")
         # Each process begins at another file, so those that share a cache share the scanning.
         first = len(files) * jax.process_index() // jax.process_count()
-        found = {
-            f: formats.examine(f, config.grain_file_type, column, cache)
-            for f in files[first:] + files[:first]
-        }
+        found = formats.examine(files[first:] + files[:first], file_type, column, cache)
         return [found[file] for file in files]
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UsageError(f"Cannot read {pattern} and index it in data_cache_dir={cache}: {error}") from None

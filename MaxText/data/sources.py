@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import concurrent.futures
 import dataclasses
 import hashlib
 import itertools
@@ -19,6 +20,7 @@ from .tokenizer import Tokenizer
 
 # Shuffling visits every file all the time, and each source of a mixture must leave room for the others.
 _MOST_OPEN_FILES = max(16, os.sysconf("SC_OPEN_MAX") // 32) if hasattr(os, "sysconf") else 64
+_REQUESTS = 64  # At a time, for the records of files in a bucket.
 _NOTHING = np.empty(0, np.int32)
 
 
@@ -27,10 +29,15 @@ class Source(Protocol):
 
     name: str
     digest: str
+    is_slow: bool
+    """Whether a stream should announce its next documents to `expect`."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> np.ndarray: ...
+
+    def expect(self, index: int) -> None:
+        """Begins to fetch a document that will be asked for."""
 
     def close(self) -> None:
         """Closes what is open. The source stays usable."""
@@ -73,27 +80,43 @@ class FileSource:
         self.digest = hashlib.sha256("".join(file.digest for file in self._files).encode()).hexdigest()[:16]
         self._starts = [0, *itertools.accumulate(file.records for file in self._files)]
         self._readers: collections.OrderedDict[int, formats.Reader] = collections.OrderedDict()
+        self._remote = [file.is_remote for file in self._files]
+        self.is_slow = any(self._remote)
+        self._fetching: dict[int, concurrent.futures.Future[bytes]] = {}
+        self._pool: concurrent.futures.Executor | None = None
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> np.ndarray:
-        which = bisect.bisect_right(self._starts, index) - 1
-        reader, record = self._reader(which), index - self._starts[which]
-        encoder = self.tokenizer.load()
-        tokens = encoder.encode(reader.read(record))
+        which, record = self._place(index)
+        fetching, encoder = self._fetching.pop(index, None), self.tokenizer.load()
+        tokens = encoder.encode(fetching.result() if fetching else self._reader(which).read(record))
         if len(tokens) < self.min_tokens:
             return _NOTHING
         parts = [part for part in (encoder.bos, tokens, encoder.eos) if len(part)]
         document = np.concatenate(parts, dtype=np.int32)
         if (largest := document.max()) >= self.vocab_size:
             problem = f"token {largest} is beyond vocab_size={self.vocab_size}"
-            raise self._files[which].error(reader.number(record), problem)
+            raise self._files[which].error(self._reader(which).number(record), problem)
         return document if len(document) > 1 else _NOTHING  # One token alone has nothing to predict.
 
+    def expect(self, index: int) -> None:
+        which, record = self._place(index)
+        if self._remote[which] and index not in self._fetching:
+            self._pool = self._pool or concurrent.futures.ThreadPoolExecutor(_REQUESTS, "maxtext-data")
+            self._fetching[index] = self._pool.submit(self._reader(which).fetcher(record))
+
     def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool, self._fetching = None, {}
         while self._readers:
             self._readers.popitem()[1].close()
+
+    def _place(self, index: int) -> tuple[int, int]:
+        which = bisect.bisect_right(self._starts, index) - 1
+        return which, index - self._starts[which]
 
     def _reader(self, which: int) -> formats.Reader:
         if which not in self._readers:
@@ -113,7 +136,7 @@ class SyntheticSource:
     vocab_size: int
 
     def __post_init__(self) -> None:
-        self.digest = f"vocab_size={self.vocab_size}"
+        self.digest, self.is_slow = f"vocab_size={self.vocab_size}", False
 
     def __len__(self) -> int:
         return 1 << 40
@@ -123,6 +146,9 @@ class SyntheticSource:
         noise = hashlib.shake_128(f"{self.name}/{index}".encode()).digest(4 * (self.length + 1))
         uniform = np.frombuffer(noise, "<u4") / 2**32
         return (uniform * uniform * self.vocab_size).astype(np.int32)
+
+    def expect(self, index: int) -> None:
+        pass
 
     def close(self) -> None:
         pass

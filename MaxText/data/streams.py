@@ -5,6 +5,7 @@ process or thread runs it.
 """
 
 import bisect
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -99,6 +100,12 @@ class Stream:
         self._sizes = [len(source) for source in recipe.sources]
         self._positions = np.arange(recipe.length, dtype=np.int32)
         self._find_open_sources()
+        # A slow source is kept ahead by twice the most documents that one batch has taken from it.
+        self._ahead = {source: 2 for source in self._open if recipe.sources[source].is_slow}
+        self._taken: collections.Counter[int] = collections.Counter()
+        self._announced = list(self._cursors)  # By source: the first document that it has not been told of.
+        for source, count in self._ahead.items():
+            self._announce(source, count)
 
     @property
     def bookmark(self) -> Bookmark:
@@ -109,6 +116,7 @@ class Stream:
     def take(self, count: int) -> np.ndarray:
         """The next rows, as [count, FIELDS, length]. Once the documents run out, they are all padding."""
         rows = np.zeros((count, len(FIELDS), self._recipe.length), np.int32)
+        self._taken.clear()
         for row in rows:
             self._fill(*row)
         return rows
@@ -154,21 +162,41 @@ class Stream:
         ]
 
     def _read(self) -> np.ndarray:
-        size, seed = self._sizes[self._source], self._recipe.seed
-        epoch, index = divmod(self._cursors[self._source], size)
-        if seed is not None:
-            index = shuffled(index, size, zlib.crc32(f"{seed}/{epoch}".encode()))
-        return self._recipe.sources[self._source][index]
+        source = self._source
+        return self._recipe.sources[source][self._index(source, self._cursors[source])]
 
     def _advance(self) -> None:
         self._tokens, self._offset = None, 0
-        size = self._sizes[self._source]
-        epoch, index = divmod(self._cursors[self._source], size)
-        if index + self._streams < size:
-            self._cursors[self._source] += self._streams
-        else:
-            self._cursors[self._source] = first_cursor(self._number, self._streams, size, epoch + 1)
+        source, size = self._source, self._sizes[self._source]
+        before = self._cursors[source]
+        self._cursors[source] = self._after(source, before)
+        if source in self._ahead:
+            self._taken[source] += 1
+            more = max(0, 2 * self._taken[source] - self._ahead[source])
+            self._ahead[source] += more
+            self._announce(source, 1 + more)
+        if self._cursors[source] // size > before // size:
             self._find_open_sources()
+
+    def _announce(self, source: int, count: int) -> None:
+        """Tells a slow source of more documents that this stream will read."""
+        for _ in range(count):
+            cursor = self._announced[source]
+            if cursor // self._sizes[source] < (self._recipe.epochs or math.inf):
+                self._recipe.sources[source].expect(self._index(source, cursor))
+            self._announced[source] = self._after(source, cursor)
+
+    def _index(self, source: int, cursor: int) -> int:
+        size, seed = self._sizes[source], self._recipe.seed
+        epoch, index = divmod(cursor, size)
+        return index if seed is None else shuffled(index, size, zlib.crc32(f"{seed}/{epoch}".encode()))
+
+    def _after(self, source: int, cursor: int) -> int:
+        size = self._sizes[source]
+        epoch, index = divmod(cursor, size)
+        if index + self._streams < size:
+            return cursor + self._streams
+        return first_cursor(self._number, self._streams, size, epoch + 1)
 
     def _find_open_sources(self) -> None:
         weights, epochs = self._recipe.weights, self._recipe.epochs or math.inf

@@ -3,12 +3,14 @@
 import json
 import random
 import re
+import struct
 
 import jax
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 from array_record.python.array_record_module import ArrayRecordWriter
+from tensorboardX.record_writer import masked_crc32c
 
 from MaxText import pyconfig
 
@@ -69,6 +71,12 @@ def example(features):
         field(1, field(1, name.encode()) + field(2, feature(value))) for name, value in features.items()
     )
     return field(1, b"".join(entries))
+
+
+def tfrecords(records):
+    """As TensorBoard's writer frames them."""
+    frames = ((struct.pack("<Q", len(record)), record) for record in records)
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for frame in frames for part in frame)
 
 
 WRITERS = {

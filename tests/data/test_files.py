@@ -2,19 +2,24 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import os
 import re
 import sys
+import tarfile
+import threading
 import tracemalloc
 
 import psutil
+import pyarrow
 import pytest
+import zstandard
 
 from MaxText.data import sources
-from MaxText.data.formats import lines, records
+from MaxText.data.formats import lines, records, room
 from MaxText.runtime.errors import UsageError
-from MaxText.runtime.storage import locate
+from MaxText.runtime.storage import DiskLocation, locate
 from tests.data import samples
 from tests.data.samples import WRITERS, as_bytes, digests, one_pass
 
@@ -34,6 +39,9 @@ DISGUISES = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "xz": lambda text: lzma.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "zstd, a frame a line": lambda text: b"".join(map(zstandard.compress, text.encode().splitlines(True))),
+    "gzip twice": lambda text: gzip.compress(gzip.compress(text.encode())),
 }
 
 
@@ -42,16 +50,102 @@ def test_every_format_gives_its_documents(open_batches, tmp_path, name):
     assert one_pass(open_batches, WRITERS[name](tmp_path / name, TEXTS)) == as_bytes(TEXTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_format_is_read_from_a_bucket_and_resumes_a_local_run(open_batches, tmp_path, bucket, name):
+def test_every_format_in_a_bucket_resumes_a_local_run(open_batches, tmp_path, any_bucket, name):
     file = WRITERS[name](tmp_path / name, TEXTS)
-    (locate(bucket) / name).write_bytes(file.read_bytes())
-    local, remote = open_batches(file), open_batches(f"{bucket}/*")
+    (locate(any_bucket) / name).write_bytes(file.read_bytes())
+    local, remote = open_batches(file), open_batches(f"{any_bucket}/*")
     next(local)
     remote.set_states(samples.stored(local))
     assert digests(remote, 3) == digests(local, 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl", "text.array_record"])
+def test_a_bucket_is_read_in_place_and_ahead(open_batches, tmp_path, bucket, monkeypatch, name):
+    file = WRITERS[name](tmp_path / name, samples.texts(60))
+    (locate(bucket) / name).write_bytes(file.read_bytes())
+    remote = open_batches(f"{bucket}/{name}", num_epoch=2, grain_prefetch_batches=0)
+    expected = samples.targets(open_batches(file, num_epoch=2))
+    assert not list(tmp_path.glob(f"cache/*/{records.COPY}"))
+
+    threads, payload = [], records.Column.payload
+
+    def watched(*arguments):
+        threads.append(threading.current_thread().name.startswith("maxtext-data"))
+        return payload(*arguments)
+
+    monkeypatch.setattr(records.Column, "payload", watched)
+    assert samples.targets(remote) == expected
+    assert 120 <= len(threads) < 125
+    assert sum(threads) > 100  # Two streams may wait for one document, where an epoch ends.
+
+
+@pytest.mark.slow
+def test_an_object_that_is_replaced_during_the_run_is_not_trained_on(open_batches, bucket):
+    (locate(bucket) / "a.txt").write_bytes(b"ab\ncd\n")
+    batches = open_batches(f"{bucket}/a.txt")
+    (locate(bucket) / "a.txt").write_bytes(b"ab")
+    with pytest.raises(UsageError, match=r"a\.txt, line 2: the record has changed since it was indexed"):
+        next(batches)
+
+
+@pytest.mark.parametrize("name", ["{}.jsonl.gz", "{}.parquet"])
+def test_a_corpus_whose_copy_will_not_fit_is_refused_early(open_batches, tmp_path, monkeypatch, name):
+    for shard in range(10):  # Each copy takes 100 x 1,000 bytes.
+        texts, file = [f"{shard}{i:03}".ljust(976, "a") for i in range(100)], tmp_path / name.format(shard)
+        (samples.write_jsonl if "gz" in name else samples.write_parquet)(file, texts)
+        if "gz" in name:
+            file.write_bytes(gzip.compress(file.read_bytes()))
+    monkeypatch.setattr(room, "SAMPLE_BYTES", 190_000)
+    monkeypatch.setattr(DiskLocation, "free_bytes", lambda self: 700_000)
+    with pytest.raises(UsageError, match=r"has 683.6 KiB free where about [78]\d\d.\d KiB .*data\.convert"):
+        open_batches(tmp_path / name.format("*"))
+    assert len(list(tmp_path.glob("cache/*/*"))) == 3  # of the first file
+    monkeypatch.setattr(DiskLocation, "free_bytes", lambda self: 800_000)
+    open_batches(tmp_path / name.format("*"))
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jsonl.zst", "c4.00000-of-01024.json.gz", "00.zst", "a.jsonl.txt", "a.JSON.TXT"]
+)
+@pytest.mark.parametrize("pack", [zstandard.compress, bytes])
+def test_json_lines_are_known_under_the_usual_names(open_batches, tmp_path, log, name, pack):
+    (tmp_path / name).write_bytes(pack(samples.write_jsonl(tmp_path / "clean", TEXTS).read_bytes()))
+    assert one_pass(open_batches, tmp_path / name) == as_bytes(TEXTS)
+    assert not log.records
+
+
+def test_raw_json_is_trained_on_only_with_a_warning_or_on_request(open_batches, tmp_path, log):
+    file = samples.write_jsonl(tmp_path / "a.txt", TEXTS)
+    assert one_pass(open_batches, file, grain_file_type="text") == as_bytes(file.read_text().splitlines())
+    assert not log.records
+    open_batches(file)
+    assert "a.txt begins like JSON Lines, but is named like text" in log.text
+
+
+def test_a_run_that_began_on_raw_json_goes_on_and_is_told(open_batches, tmp_path, log):
+    file = samples.write_jsonl(tmp_path / "a.jsonl.txt", TEXTS)
+    old, resumed = open_batches(file, grain_file_type="text"), open_batches(file)
+    next(old)
+    resumed.set_states(samples.stored(old))
+    assert digests(resumed, 3) == digests(old, 3)
+    assert samples.stored(resumed) == samples.stored(old)
+    assert "began by training on the raw JSON" in log.text
+
+
+def test_half_a_surrogate_pair_becomes_the_replacement_character(open_batches, tmp_path):
+    text = "\ude00a\ud83db\ud83d"
+    raw = text.encode(errors="surrogatepass")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
+    (tmp_path / "b.txt").write_bytes(raw)
+    (tmp_path / "c.txt").write_bytes(f"{text}\n".encode("utf-16", "surrogatepass"))
+    samples.write_parquet(tmp_path / "d.parquet", pyarrow.array([raw]).view(pyarrow.string()))
+    assert one_pass(open_batches, tmp_path / "?.*") == as_bytes(["\ufffda\ufffdb\ufffd"] * 4)
+
+
+@pytest.mark.slow
 def test_a_replaced_object_in_a_bucket_is_read_anew(open_batches, bucket):
     for text in "abc", "xyz":
         (locate(bucket) / "a.txt.gz").write_bytes(gzip.compress(text.encode()))
@@ -121,7 +215,9 @@ def test_grain_file_type_overrides_the_name(open_batches, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: there is no column 'text'"),
         ("a.jsonl", b'{"text": 4}', "line 1: column 'text' holds 4, which is not text"),
-        ("a.jsonl", b'{"text": "\\ud800"}', "line 1: the text is not valid Unicode"),
+        ("a.jsonl", b'{"messages": []}', "the columns are 'messages'. These are chat records"),
+        ("a.jsonl", b'{"text": [{"role": "user"}]}', "which is not text. These are chat records"),
+        ("a.jsonl", b'{"prompt": "a", "completion": "b"}', "These are prompt and completion records"),
         ("a.json", b'[{"text": "a"}]', "JSON Lines has one object on each line"),
         ("a.json", b'{\n  "text": "a"\n}', "JSON Lines has one whole object on each line"),
         ("a.txt", "a\ncafé\n".encode("latin-1"), "a.txt, line 2: the text is not valid Unicode"),
@@ -129,9 +225,18 @@ def test_grain_file_type_overrides_the_name(open_batches, tmp_path):
         ("a.txt", "a\nb\n".encode("utf-16")[:-1], "not valid Unicode"),
         ("a.txt", b"", "nothing to train on"),
         ("a.txt.gz", gzip.compress(b"abc\n" * 9)[:-9], "a.txt.gz is cut short or damaged"),
-        ("a.txt.bz2", bz2.compress(b"abc"), "compressed with bzip2"),
-        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "compressed with zstd"),
-        ("a.parquet", b"version https://git-lfs", "does not begin like a file in the parquet format"),
+        ("a.txt.gz", gzip.compress(b"abc\n")[:10] + b"\xff" * 30, "a.txt.gz is cut short or damaged"),
+        ("a.txt.gz", gzip.compress(b"abc\n")[:-8] + bytes(8), "a.txt.gz is cut short or damaged"),
+        ("a.txt.bz2", bz2.compress(b"abc")[:12] + bytes(30), "a.txt.bz2 is cut short or damaged"),
+        ("a.txt.xz", lzma.compress(b"abc")[:20] + bytes(50), "a.txt.xz is cut short or damaged"),
+        ("a.txt.zst", zstandard.compress(b"abc\n" * 9)[:-2], "a.txt.zst is cut short or damaged"),
+        ("a.txt.zst", b"\x28\xb5\x2f\xfd" + b"\xff" * 30, "a.txt.zst is cut short or damaged"),
+        ("a.txt.tar.gz", gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "is a tar archive; unpack it"),
+        ("a.jsonl.zip", b"PK\x03\x04", "is a zip archive"),
+        ("a.tfrecord-00000-of-00001", samples.tfrecords([b"abc"]), "is a TFRecord file"),
+        ("a.tfrecord.gz", gzip.compress(samples.tfrecords([b"abc"])), "python -m MaxText.data.convert"),
+        ("a.parquet", b"version https://git-lfs", "is only a Git LFS pointer"),
+        ("a.parquet.gz", gzip.compress(b"PAR1"), "does not begin like a file in the parquet format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

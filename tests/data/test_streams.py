@@ -29,6 +29,8 @@ def remembered_shuffle():
 class Documents:
     """A source in which no two tokens are equal, and which notes what is read."""
 
+    is_slow = False
+
     def __init__(self, number, lengths):
         self.name = self.digest = f"source {number}"
         self.documents = [

@@ -5,96 +5,92 @@ where the format has none, and a copy of them where they cannot be read in place
 """
 
 import contextlib
+import errno
 import hashlib
-import io
 import json
-import os
-from typing import Any, BinaryIO
+from collections.abc import Sequence
 
-from ...runtime.errors import UsageError
+from ...runtime.bounded_io import for_each
 from ...runtime.log import format_bytes, logger
 from ...runtime.storage import DiskLocation, Location
-from . import arrayrecord, indexed, lines, parquet
+from . import arrayrecord, detection, indexed, lines, parquet
 from .records import Column, Reader, RecordFile
+from .room import Room
 
 __all__ = ["Column", "Reader", "RecordFile", "examine", "open_reader"]
 
 _CACHE_VERSION = 1
 _LONG_SCAN_BYTES = 1 << 26
-_ARRAYRECORD_MAGIC = bytes.fromhex("83af70d10d884a3f")
-_SUFFIXES = {
-    **dict.fromkeys(("jsonl", "json", "ndjson"), "jsonl"),
-    **dict.fromkeys(("txt", "text", "md"), "text"),
-    **dict.fromkeys(("arrayrecord", "array_record"), "arrayrecord"),
-    "parquet": "parquet",
-}
 
 
-def examine(location: Location, file_type: str, column: Column, cache: DiskLocation) -> RecordFile:
-    """Scans a file, unless the cache knows this version of it. `file_type` may be "auto"."""
-    with location.open() as file:
-        key = repr((_CACHE_VERSION, str(location), _version(file), file_type, column))
-        folder = cache / hashlib.sha256(key.encode()).hexdigest()[:32]
-        summary = folder / "summary.json"
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            known = RecordFile(str(location), column, folder.path, **json.loads(summary.read_bytes()))
-            if all((folder / name).size() == size for name, size in known.cached.items()):
-                return known
+def examine(
+    locations: Sequence[Location], file_type: str, column: Column, cache: DiskLocation
+) -> dict[Location, RecordFile]:
+    """Scans, in the given order, the files of which the cache does not know this version.
 
-        found = RecordFile(str(location), column, folder.path, _detect(file, location, file_type))
-        if (size := location.size()) >= _LONG_SCAN_BYTES:
+    `file_type` is a format, `auto` or `detection.BY_NAME`.
+
+    Raises:
+        UsageError: a file is not in a format that is read here, a record is broken, or the cache has no room.
+    """
+    entries = for_each(locations, lambda location: _folder(location, file_type, column, cache))
+    folders = dict(zip(locations, entries, strict=True))
+    found = {location: _recall(location, column, folder) for location, folder in folders.items()}
+    sizes = {location: location.size() for location, known in found.items() if known is None}
+    room = Room(cache, sum(sizes.values()))
+    for location, size in sizes.items():
+        # A host that shares the cache may have scanned it by now.
+        known = _recall(location, column, folders[location])
+        if known is None and size >= _LONG_SCAN_BYTES:
             logger.info("Indexing %s (%s) in %s", location, format_bytes(size), cache)
-        found = _scan(found, file, remote=not location.capabilities.file_system)
-    # The summary comes last: it vouches for everything else in the folder.
-    facts = {key: getattr(found, key) for key in ("format", "records", "digest", "cached")}
-    summary.write_bytes(json.dumps(facts).encode())
-    return found
+        try:
+            found[location] = known or _scan(location, file_type, column, folders[location], room)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise room.refusal(location, "is full") from None
+        room.finish(size, scanned=known is None)
+    return {location: file for location, file in found.items() if file}
 
 
 def open_reader(file: RecordFile) -> Reader:
-    return arrayrecord.Reader(file) if file.format == "arrayrecord" else indexed.Reader(file)
+    if file.format != "arrayrecord":
+        return indexed.Reader(file)
+    return arrayrecord.RemoteReader(file) if file.is_remote else arrayrecord.Reader(file)
 
 
-def _scan(found: RecordFile, file: Any, remote: bool) -> RecordFile:
-    if found.format == "arrayrecord":
-        return arrayrecord.examine(found, file, copy=remote)
-    if found.format == "parquet":
-        return indexed.build(found, parquet.scan(found, file), copy=True)
-    try:
-        # A bucket's file has no bounded readline of its own.
-        text = lines.as_utf8(io.BufferedReader(file, 1 << 24) if remote else file)
-        return indexed.build(found, lines.scan(found, text), copy=text is not file)
-    except lines.DECOMPRESSION_ERRORS as error:
-        raise UsageError(f"{found.name} is cut short or damaged: {error}") from None
+def _folder(location: Location, file_type: str, column: Column, cache: DiskLocation) -> DiskLocation:
+    if file_type in ("auto", detection.BY_NAME):  # The two differ for few files, and share all other entries.
+        file_type = "by content" if file_type == "auto" and detection.has_two_names(location.name) else "auto"
+    key = repr((_CACHE_VERSION, str(location), location.version(), file_type, column))
+    return cache / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _version(file: BinaryIO) -> object:
-    """Something that changes whenever the file does."""
-    if details := getattr(file, "details", None):
-        return [details.get(key) for key in ("size", "generation", "crc32c")]
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+def _recall(location: Location, column: Column, folder: DiskLocation) -> RecordFile | None:
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        facts = json.loads((folder / "summary.json").read_bytes())
+        known = RecordFile(str(location), column, folder.path, **facts)
+        if all((folder / name).size() == size for name, size in known.cached.items()):
+            return known
+    return None
 
 
-def _detect(file: BinaryIO, location: Location, wanted: str) -> str:
-    """Binary formats are known by their first bytes; text and JSON Lines by name, or by an opening brace."""
-    head = file.read(64)
-    file.seek(0)
-    binary = (
-        "arrayrecord" if head.startswith(_ARRAYRECORD_MAGIC) else "parquet" if head[:4] == b"PAR1" else None
-    )
-    if wanted == "auto":
-        # Shards are often named like train.jsonl-00001-of-01024.gz.
-        suffixes = [part.partition("-")[0] for part in reversed(location.name.lower().split(".")[1:])]
-        named = next((_SUFFIXES[suffix] for suffix in suffixes if suffix in _SUFFIXES), None)
-        wanted = binary or named or ("jsonl" if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b'{"') else "")
-    if not wanted:
-        raise UsageError(
-            f"{location}: cannot tell the format from the name or the first bytes. Set grain_file_type to "
-            "text (one document a line), jsonl, parquet or arrayrecord."
-        )
-    if binary and binary != wanted:
-        raise UsageError(f"{location} is in the {binary} format, but grain_file_type={wanted}.")
-    if not binary and wanted in ("arrayrecord", "parquet"):
-        raise UsageError(f"{location} does not begin like a file in the {wanted} format. Is it compressed?")
-    return wanted
+def _scan(location: Location, file_type: str, column: Column, folder: DiskLocation, room: Room) -> RecordFile:
+    with location.open() as stored, lines.naming_damage(location):
+        kind = detection.detect(stored, location, file_type, column)
+        file = RecordFile(str(location), column, folder.path, kind)
+        if kind == "arrayrecord":
+            file = arrayrecord.examine(file, stored, room)
+        elif kind == "parquet":
+            table = parquet.Table(file, stored)
+            records = room.watch(location, table.scan(), copy=True, share_read=table.share_read)
+            file = indexed.build(file, records, copy=True)
+        else:
+            text, size = lines.Text(stored), location.size()
+            copy = not text.is_as_stored
+            records = room.watch(location, lines.scan(file, text), copy, lambda: stored.tell() / size)
+            file = indexed.build(file, records, copy)
+    # The summary comes last: it vouches for everything else in the folder.
+    facts = {key: getattr(file, key) for key in ("format", "records", "digest", "cached")}
+    (folder / "summary.json").write_bytes(json.dumps(facts).encode())
+    return file

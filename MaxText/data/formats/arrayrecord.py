@@ -7,28 +7,33 @@ import hashlib
 import os
 import re
 import shutil
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
+import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from ...runtime.errors import UsageError
 from ...runtime.log import logger
-from .records import COPY, BadRecord, RecordFile
+from ...runtime.storage import PARTIAL_SUFFIX, DiskLocation, locate
+from .records import COPY, TOKEN_ID, BadRecord, Column, RecordFile
+from .room import Room
 
 _SAMPLE_BYTES = 1 << 19
 
 
-def examine(file: RecordFile, stored: BinaryIO, copy: bool) -> RecordFile:
+def examine(file: RecordFile, stored: BinaryIO, room: Room) -> RecordFile:
     """The digest covers the size and both ends of the file; the end lists the offset of every chunk."""
-    if copy:  # ArrayRecord's reader takes a path, not an open file.
+    if file.is_remote and not file.name.startswith("gs://"):  # ArrayRecord's reader knows no other bucket.
+        room.expect_whole_copies(locate(file.name))
         with file.caching(COPY) as local:
             shutil.copyfileobj(stored, local, 1 << 24)
-    size = os.path.getsize(file.local_path)
+    location = locate(file.path)
+    size = location.size()
     digest = hashlib.sha256(size.to_bytes(8, "little"))
-    with open(file.local_path, "rb") as local:
-        for start in 0, max(0, size - _SAMPLE_BYTES):
-            local.seek(start)
-            digest.update(local.read(_SAMPLE_BYTES))
+    for start in 0, max(0, size - _SAMPLE_BYTES):
+        digest.update(location.read_range(start, min(size, _SAMPLE_BYTES)))
     with contextlib.closing(Reader(file)) as reader:
         if (group := re.search(r"group_size:(\d+)", reader.options)) and int(group[1]) > 1:
             logger.warning("%s has %s, so shuffled reads are slow. Write it with 1.", file.name, group[0])
@@ -43,9 +48,11 @@ class Reader:
         from array_record.python.array_record_module import ArrayRecordReader
 
         self._file = file
+        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):  # Its client has another name for this.
+            os.environ.setdefault("CLOUD_STORAGE_EMULATOR_ENDPOINT", emulator)
         try:
             self._reader = ArrayRecordReader(
-                file.local_path, "readahead_buffer_size:0,max_parallelism:0", file_reader_buffer_size=1 << 15
+                file.path, "readahead_buffer_size:0,max_parallelism:0", file_reader_buffer_size=1 << 15
             )
             if not self._reader.ok():
                 self._reader.close()  # Raises the cause.
@@ -62,6 +69,9 @@ class Reader:
             return self._file.column.payload(self._value(raw) if self._holds_examples and raw else raw)
         except BadRecord as problem:
             raise self._file.error(index + 1, problem) from None
+
+    def fetcher(self, index: int) -> Callable[[], bytes]:
+        return functools.partial(self.read, index)
 
     def number(self, index: int) -> int:
         return index + 1
@@ -87,6 +97,58 @@ class Reader:
         if len(texts) > 1:
             raise BadRecord(f"column {column.name!r} holds {len(texts)} texts, not one")
         return texts[0] if texts else list(feature.int64_list.value or feature.float_list.value)
+
+
+class RemoteReader:
+    """Opening takes several requests, so the first thread that reads does it, and not the one that asks."""
+
+    def __init__(self, file: RecordFile) -> None:
+        self._open, self._lock = functools.cache(lambda: Reader(file)), threading.Lock()
+
+    def read(self, index: int) -> bytes:
+        with self._lock:
+            reader = self._open()
+        return reader.read(index)
+
+    def fetcher(self, index: int) -> Callable[[], bytes]:
+        return functools.partial(self.read, index)
+
+    def number(self, index: int) -> int:
+        return index + 1
+
+    def close(self) -> None:
+        """The connection ends when the last fetcher has gone."""
+
+
+def write(target: DiskLocation, records: Iterable[bytes]) -> int:
+    """Writes a file for shuffled reading, which appears whole. Returns the number of records."""
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    partial, count = target.parent / f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}", 0
+    target.parent.make_folder()
+    try:
+        with contextlib.closing(ArrayRecordWriter(partial.path, "group_size:1")) as writer:
+            for record in records:
+                writer.write(record)
+                count += 1
+        partial.sync()
+        partial.rename(target)
+    except RuntimeError as error:
+        raise OSError(f"Cannot write {target}: {error}") from None
+    finally:
+        partial.remove_file()
+    return count
+
+
+def example(column: Column, payload: bytes) -> bytes:
+    """The tf.Example with this one feature."""
+    made = _example_type()()
+    feature = made.features.feature.add(key=column.name).value
+    if column.tokenized:
+        feature.int64_list.value.extend(np.frombuffer(payload, TOKEN_ID).tolist())
+    else:
+        feature.bytes_list.value.append(payload)
+    return made.SerializeToString()
 
 
 def _features(raw: bytes) -> dict[str, Any]:

@@ -5,13 +5,16 @@ import dataclasses
 import hashlib
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from ...runtime.errors import DamageError
+from ...runtime.storage import locate
 from . import lines
 from .records import COPY, Record, RecordFile
 
 _INDEX = "index"
 _ENTRY = struct.Struct("<QQII")  # line number, start, length, CRC-32
+ENTRY_BYTES = _ENTRY.size
 
 
 def build(file: RecordFile, records: Iterable[Record], copy: bool) -> RecordFile:
@@ -39,25 +42,38 @@ class Reader:
         self._file = file
         with contextlib.ExitStack() as stack:
             self._index = stack.enter_context(open(f"{file.folder}/{_INDEX}", "rb", buffering=0))
-            self._data = stack.enter_context(open(file.local_path, "rb", buffering=0))
+            self._data = None if file.is_remote else stack.enter_context(open(file.path, "rb", buffering=0))
             self._open = stack.pop_all()
 
     def read(self, index: int) -> bytes:
+        if self._data is None:
+            return self.fetcher(index)()
         number, start, length, checksum = self._entry(index)
         self._data.seek(start)
-        raw = self._data.read(length)
-        if len(raw) != length or zlib.crc32(raw) != checksum:
-            raise self._file.error(
-                number,
-                f"the record has changed since it was indexed (if not, delete {self._file.folder})",
-            )
-        return raw if COPY in self._file.cached else lines.parse(self._file, raw)
+        return self._payload(self._data.read(length), number, length, checksum)
+
+    def fetcher(self, index: int) -> Callable[[], bytes]:
+        number, start, length, checksum = self._entry(index)
+
+        def fetch() -> bytes:
+            raw = b""
+            with contextlib.suppress(DamageError):  # The file has become shorter.
+                raw = bytes(locate(self._file.path).read_range(start, length))
+            return self._payload(raw, number, length, checksum)
+
+        return fetch
 
     def number(self, index: int) -> int:
         return self._entry(index)[0]
 
     def close(self) -> None:
         self._open.close()
+
+    def _payload(self, raw: bytes, number: int, length: int, checksum: int) -> bytes:
+        if len(raw) != length or zlib.crc32(raw) != checksum:
+            problem = f"the record has changed since it was indexed (if not, delete {self._file.folder})"
+            raise self._file.error(number, problem)
+        return raw if COPY in self._file.cached else lines.parse(self._file, raw)
 
     def _entry(self, index: int) -> tuple[int, ...]:
         self._index.seek(index * _ENTRY.size)

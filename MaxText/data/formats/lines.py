@@ -1,68 +1,80 @@
 """Plain text and JSON Lines: one record a line, blank lines aside."""
 
 import codecs
-import gzip
+import contextlib
 import io
 import itertools
 import json
-import lzma
-import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from xopen import xopen
+
+from ...runtime.errors import UsageError
 from . import records
 from .records import BadRecord, Record, RecordFile
 
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"\xfd7zXZ\0": lzma}
-DECOMPRESSION_ERRORS = (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error)
-_UNSUPPORTED = {
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"BZh91AY&SY": "compressed with bzip2",
-    b"PK\x03\x04": "a zip archive",
-}
-# UTF-32 first: its little-endian mark begins with that of UTF-16.
-_WIDE_ENCODINGS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
-_SNIFF_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 16
 
 
-class _Transcoded(io.RawIOBase):
-    """A text file as UTF-8 with Unix line ends."""
+class _Buffer(io.BufferedReader):
+    """Gives any stream `peek` and a bounded `readline`, and leaves it open."""
 
-    def __init__(self, file: BinaryIO, encoding: str) -> None:
-        self._text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    name = ""  # So xopen goes by the content: browsers unpack a download and keep its name.
 
-    def readable(self) -> bool:
-        return True
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream, _HEAD_BYTES)
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._text.read(len(buffer) // 4).encode(errors="surrogateescape")
-        buffer[: len(data)] = data
-        return len(data)
+    def close(self) -> None:
+        pass
 
 
-def as_utf8(file: BinaryIO) -> BinaryIO:
-    """Undoes compression, wide encodings and bare CR line ends. A file with none is returned itself."""
-    head = file.read(_SNIFF_BYTES)
-    file.seek(0)
-    for magic, codec in _COMPRESSIONS.items():
-        if head.startswith(magic):
-            return as_utf8(codec.open(file))
-    encoding = next((name for marks, name in _WIDE_ENCODINGS.items() if head.startswith(marks)), None)
-    if encoding or (b"\r" in head and b"\n" not in head):
-        return io.BufferedReader(_Transcoded(file, encoding or "utf-8"), _SNIFF_BYTES)
-    return file
+class Text:
+    """The lines of a file in UTF-8, whatever its compression and encoding. `head` is the unpacked start."""
+
+    def __init__(self, stored: BinaryIO) -> None:
+        stored.seek(0)
+        raw: Any = _Buffer(stored)
+        self.unpacked: Any = raw
+        for _ in range(2):  # A server may have compressed a compressed file.
+            if (inner := xopen(self.unpacked, "rb", threads=0)) is not self.unpacked:
+                self.unpacked = _Buffer(inner)
+        self.head: bytes = self.unpacked.peek(_HEAD_BYTES)
+        encoding, self._decoded = json.detect_encoding(self.head), None
+        self.is_wide = encoding in ("utf-16", "utf-32")  # These names mean that there is a byte order mark.
+        if self.is_wide:
+            self._decoded = io.TextIOWrapper(self.unpacked, encoding, "surrogatepass")
+        elif b"\r" in self.head and b"\n" not in self.head:  # Elsewhere, a bare CR is part of its line.
+            self._decoded = io.TextIOWrapper(self.unpacked, "utf-8", "surrogatepass")
+        self.is_as_stored = self.unpacked is raw and self._decoded is None
+
+    def readline(self, most: int) -> bytes:
+        if self._decoded is None:
+            return self.unpacked.readline(most)
+        return self._decoded.readline(most).encode(errors="surrogatepass")
 
 
-def scan(file: RecordFile, text: Any) -> Iterator[Record]:
+@contextlib.contextmanager
+def naming_damage(name: object) -> Iterator[None]:
+    """For errors of decoding and decompressing. Each codec, and each library for it, has its own type."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise UsageError(f"{name}: {records.not_unicode(error)}.") from None
+    except Exception as error:
+        is_codec = type(error).__name__ in ("error", "BadGzipFile", "IsalError", "LZMAError", "ZstdError")
+        if is_codec or isinstance(error, EOFError) or error.args == ("Invalid data stream",):  # bzip2's
+            raise UsageError(f"{name} is cut short or damaged: {error}") from None
+        raise
+
+
+def scan(file: RecordFile, text: Text) -> Iterator[Record]:
     """Parses every line now, since mending a file in the middle of a run would make it another dataset."""
+    if not text.is_wide and text.head.count(0) > len(text.head) / 8:
+        raise file.error(1, "the file is binary, or UTF-16 with no byte order mark; save it as UTF-8")
     end = 0
     for number in itertools.count(1):
         try:
-            if number == 1:
-                _check_is_text(text.peek(_SNIFF_BYTES))
             line = text.readline(records.MAX_RECORD_BYTES + 2)
             if not line:
                 return
@@ -85,7 +97,7 @@ def parse(file: RecordFile, line: bytes) -> bytes:
     if file.format == "text":
         return file.column.payload(line)
     try:
-        fields = json.loads(line.decode())
+        fields = json.loads(line.decode(errors="surrogatepass"))
     except UnicodeError as error:
         raise records.not_unicode(error) from None
     except (ValueError, RecursionError) as error:
@@ -96,11 +108,3 @@ def parse(file: RecordFile, line: bytes) -> bytes:
     if file.column.name not in fields:
         raise file.column.missing(fields)
     return file.column.payload(fields[file.column.name])
-
-
-def _check_is_text(head: bytes) -> None:
-    for magic, kind in _UNSUPPORTED.items():
-        if head.startswith(magic):
-            raise BadRecord(f"the file is {kind}; unpack it, or compress it with gzip")
-    if head.count(0) > len(head) / 8:
-        raise BadRecord("the file is binary, or UTF-16 with no byte order mark; save it as UTF-8")

@@ -4,18 +4,30 @@ import contextlib
 import dataclasses
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
 from ...runtime.errors import UsageError
 from ...runtime.log import format_bytes
-from ...runtime.storage import PARTIAL_SUFFIX
+from ...runtime.storage import PARTIAL_SUFFIX, locate
 
 MAX_RECORD_BYTES = 64 << 20
 TOKEN_ID = np.dtype("<i4")
 COPY = "records"
+CONVERT = "python -m MaxText.data.convert 'PATTERN' OUT"
+
+# Columns that give away data for instruction tuning.
+_DIALOGUES = {
+    "chat": [{"messages"}, {"conversations"}, {"conversation"}],
+    "prompt and completion": [
+        *({"prompt", answer} for answer in ("completion", "response")),
+        *({"instruction", answer} for answer in ("output", "response")),
+        {"question", "answer"},
+        {"chosen", "rejected"},
+    ],
+}
 
 
 class BadRecord(ValueError):
@@ -26,6 +38,14 @@ def too_large() -> BadRecord:
     return BadRecord(f"the record is larger than {format_bytes(MAX_RECORD_BYTES)}; split it")
 
 
+def _dialogue(kind: str) -> str:
+    return (
+        f"These are {kind} records, but this trainer learns from plain text, with a loss on every token. "
+        "Write each as one text, as tokenizer.apply_chat_template(messages, tokenize=False) in transformers "
+        "does, and set add_bos=false add_eos=false if that text has its own marks"
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Column:
     """The part of a record to train on: text, or token ids."""
@@ -33,9 +53,11 @@ class Column:
     name: str
     tokenized: bool
 
-    def missing(self, present: Iterable[str]) -> BadRecord:
+    def missing(self, present: Collection[str]) -> BadRecord:
         names = ", ".join(map(repr, sorted(present))) or "none"
-        return BadRecord(f"there is no column {self.name!r} (train_data_columns); the columns are {names}")
+        problem = f"there is no column {self.name!r} (train_data_columns); the columns are {names}"
+        kinds = [kind for kind, signs in _DIALOGUES.items() if any(sign <= set(present) for sign in signs)]
+        return BadRecord(f"{problem}. {_dialogue(kinds[0])}" if kinds else problem)
 
     def payload(self, value: object) -> bytes:
         """A value in the one form that leaves this package: UTF-8, or an array of `TOKEN_ID`."""
@@ -47,15 +69,12 @@ class Column:
         return payload
 
     def _text(self, value: object) -> bytes:
-        try:
-            if isinstance(value, str):
-                return value.encode()
-            if isinstance(value, bytes):
-                value.decode()
-                return value
-        except UnicodeError as error:
-            raise not_unicode(error) from None
-        advice = "; for token ids, set tokenize_train_data=false" if isinstance(value, list) else ""
+        if isinstance(value, str | bytes):
+            return _utf8(value)
+        advice = ""
+        if isinstance(value, list):
+            is_chat = isinstance(value[0], dict)
+            advice = f". {_dialogue('chat')}" if is_chat else "; for token ids, set tokenize_train_data=false"
         raise BadRecord(f"column {self.name!r} holds {value!r:.40}, which is not text{advice}")
 
     def _ids(self, value: object) -> bytes:
@@ -67,6 +86,18 @@ class Column:
             if not 0 <= token < 2**31:
                 raise BadRecord(f"{token} is not a token id")
         return np.array(value, TOKEN_ID).tobytes()
+
+
+def _utf8(value: str | bytes) -> bytes:
+    """Half a surrogate pair, as of an emoji that a length limit cut through, becomes U+FFFD."""
+    try:
+        text = value if isinstance(value, str) else value.decode(errors="surrogatepass")
+    except UnicodeError as error:
+        raise not_unicode(error) from None
+    try:
+        return text.encode()
+    except UnicodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
 def not_unicode(error: UnicodeError) -> BadRecord:
@@ -86,12 +117,18 @@ class RecordFile:
     cached: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
-    def local_path(self) -> str:
+    def path(self) -> str:
+        """Where the records are read."""
         return f"{self.folder}/{COPY}" if COPY in self.cached else self.name
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each record costs a request, so that they should be fetched ahead."""
+        return not locate(self.path).capabilities.file_system
 
     def error(self, number: int, problem: object) -> UsageError:
         """Blames a line, row or record, counted from 1."""
-        unit = {"parquet": "row", "arrayrecord": "record"}.get(self.format, "line")
+        unit = {"parquet": "row", "arrayrecord": "record", "tfrecord": "record"}.get(self.format, "line")
         return UsageError(f"{self.name}, {unit} {number}: {problem}.")
 
     @contextlib.contextmanager
@@ -123,6 +160,9 @@ class Reader(Protocol):
 
     def read(self, index: int) -> bytes:
         """The payload of a record."""
+
+    def fetcher(self, index: int) -> Callable[[], bytes]:
+        """For a remote file: `read`, as a call that any thread can make, even after `close`."""
 
     def number(self, index: int) -> int:
         """The line, row or record at which a person would look for it."""
