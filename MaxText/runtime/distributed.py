@@ -18,7 +18,7 @@ _JOINING_THREAD = "join the job"
 
 
 def initialize_distributed(
-    hardware: str = "auto", timeout_seconds: float = 300, heartbeat_timeout_seconds: float = 20
+    hardware: str = "auto", timeout_seconds: float = 300, heartbeat_timeout_seconds: float | None = None
 ) -> None:
     """Joins the job that the environment describes, if there is one. Call it before any use of a device.
 
@@ -29,7 +29,12 @@ def initialize_distributed(
         hardware: `auto`, or the platform without which the job must not run: `cpu`, `gpu`,
             `gpu_multiprocess` (MaxText's other name for `gpu`) or `tpu`.
         timeout_seconds: how long to wait for all processes to arrive.
-        heartbeat_timeout_seconds: how long a process may be silent before the job counts it as dead.
+        heartbeat_timeout_seconds: how long a process may be silent before the job counts it as dead. By
+            default that is 100, as in JAX, and 20 for a job whose coordinator is on loopback.
+
+    Raises:
+        UsageError: the job is half described, a device was used already, or the `hardware` is missing.
+        CheckpointError: the job could not be joined in time, which is worth a restart.
     """
     if hardware not in _PLATFORMS:
         raise UsageError(f"hardware={hardware} is not one of {', '.join(_PLATFORMS)}.")
@@ -40,7 +45,7 @@ def initialize_distributed(
             "Joining the job has failed once, and JAX cannot try again. Start a new process."
         )
     if not jax.distributed.is_initialized() and (membership := _membership()):
-        _join(membership, timeout_seconds, heartbeat_timeout_seconds)
+        _join(membership, timeout_seconds, heartbeat_timeout_seconds or _heartbeat_seconds(membership))
     if platform := _PLATFORMS[hardware]:
         _require_platform(hardware, platform)
 
@@ -70,6 +75,12 @@ def _membership() -> cluster.Membership | None:
     has_chips = bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
     has_tpu = "tpu" in platforms and has_chips and importlib.util.find_spec("libtpu") is not None
     return cluster.detect(os.environ, has_tpu)
+
+
+def _heartbeat_seconds(membership: cluster.Membership) -> float:
+    """One late heartbeat among a thousand hosts ends them all, so across a network it gets JAX's own time."""
+    address = membership.coordinator
+    return 20 if address and _is_loopback(cluster.split_address(address)[0]) else 100
 
 
 def _join(membership: cluster.Membership, timeout_seconds: float, heartbeat_timeout_seconds: float) -> None:
