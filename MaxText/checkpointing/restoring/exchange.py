@@ -10,10 +10,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...runtime.distributed import compile_alike
 from .buffers import aligned_empty
-from .exchange_plan import ExchangePlanner, Transfer
+from .exchange_plan import ExchangePlanner, slot_width
 from .plan import Route
 
-_SPEC = PartitionSpec("process", "lane")
+AXES = ("process", "lane")
+_SPEC = PartitionSpec(*AXES)
 _WORD = np.dtype(np.uint32)  # floats would have their NaNs and denormals tidied on the way
 
 
@@ -30,44 +31,62 @@ class Exchange:
         # thread only. One of the caller's that was still running could be handed our bytes.
         if jax.default_backend() == "cpu":
             jax.block_until_ready(jax.live_arrays())
-        by_process = [jax.local_devices(process) for process in range(jax.process_count())]
-        self._lanes = min(map(len, by_process))
-        self._mesh = Mesh(np.array([devices[: self._lanes] for devices in by_process]), tuple(_SPEC))
-        unit = self._lanes * _WORD.itemsize
-        self._planner = ExchangePlanner(routes, jax.process_index(), len(by_process), unit)
+        self._mesh = exchange_mesh(jax.devices())
+        self._planner = ExchangePlanner(routes, jax.process_index(), jax.process_count())
 
     def run(
         self, route_bytes: dict[int, int], held: dict[int, np.ndarray], on_transfer: Callable[[], None]
     ) -> None:
         """Given the bytes of the routes that this process read, adds those of the others that it is on."""
-        for transfer in self._planner.transfers(route_bytes):
-            slot, start = aligned_empty(transfer.slot_bytes), 0
-            for route in transfer.sends:
-                slot[start : start + route_bytes[route]] = held[route]
-                start += route_bytes[route]
-            with jax.set_mesh(None):  # the caller's is not ours
-                slot, start = self._permute(transfer, slot), 0
-            for route in transfer.receives:
-                held[route] = slot[start : start + route_bytes[route]]
-                start += route_bytes[route]
+        layout = self._planner.layout(route_bytes)
+        with jax.set_mesh(None):  # the caller's is not ours
+            table = layout.to_deliver(self._swap(layout.to_spread(held), on_transfer))
+            held |= layout.received(self._swap(table, on_transfer))
+
+    def _swap(self, table: np.ndarray, on_transfer: Callable[[], None]) -> np.ndarray:
+        """An all-to-all of the table's rows, in place and slot by slot."""
+        count, lanes = self._mesh.devices.shape
+        width = slot_width(table.shape[1], count, lanes * _WORD.itemsize)
+        kind, lane_width = slot_type(self._mesh, width), width // lanes
+        devices = self._mesh.devices[jax.process_index()].tolist()
+        for start in range(0, table.shape[1], width):
+            parts = [table[:, at : at + lane_width] for at in range(start, start + width, lane_width)]
+            shards = jax.device_put([_padded(part, lane_width) for part in parts], devices)
+            sent = jax.make_array_from_single_device_arrays(kind.shape, kind.sharding, shards)
+            received = {shard.device: shard.data for shard in all_to_all(self._mesh)(sent).addressable_shards}
+            for shard in received.values():
+                shard.copy_to_host_async()
+            for part, device in zip(parts, devices, strict=True):
+                rows = np.ascontiguousarray(received[device]).view(np.uint8)
+                part[...] = rows[:, : part.shape[1]]
             on_transfer()
-
-    def _permute(self, transfer: Transfer, slot: np.ndarray) -> np.ndarray:
-        lanes: Any = slot.view(_WORD).reshape(1, self._lanes, -1)
-        shape = (len(self._mesh.devices), *lanes.shape[1:])
-        sent = jax.make_array_from_callback(
-            shape, NamedSharding(self._mesh, _SPEC), lambda box: lanes[:, box and box[1]]
-        )
-        received = _permutation(self._mesh, tuple(sorted(transfer.pairs.items())))(sent).block_until_ready()
-        if not transfer.receives:
-            return slot
-        shards = sorted(received.addressable_shards, key=lambda shard: shard.index[1].start or 0)
-        for shard in shards:
-            shard.data.copy_to_host_async()
-        return np.concatenate([np.asarray(shard.data).ravel() for shard in shards]).view(np.uint8)
+        return table
 
 
-@functools.lru_cache(maxsize=256)
-def _permutation(mesh: Mesh, pairs: tuple[tuple[int, int], ...]) -> Callable[[jax.Array], jax.Array]:
-    permute = functools.partial(jax.lax.ppermute, axis_name="process", perm=pairs)
-    return jax.jit(jax.shard_map(permute, mesh=mesh, in_specs=_SPEC, out_specs=_SPEC))
+def _padded(part: np.ndarray, width: int) -> np.ndarray:
+    rows = aligned_empty(len(part) * width).reshape(-1, width)
+    rows[:, : part.shape[1]], rows[:, part.shape[1] :] = part, 0
+    return rows.view(_WORD)
+
+
+def exchange_mesh(devices: Sequence[Any]) -> Mesh:
+    """A row for each process, with as many of its devices as the smallest process has."""
+    by_process: dict[int, list[Any]] = {}
+    for device in devices:
+        by_process.setdefault(device.process_index, []).append(device)
+    lanes = min(map(len, by_process.values()))
+    return Mesh(np.array([by_process[process][:lanes] for process in sorted(by_process)]), AXES)
+
+
+def slot_type(mesh: Mesh, width: int) -> jax.ShapeDtypeStruct:
+    """All processes' slots of `width` bytes a peer, as one array."""
+    shape = (mesh.shape["process"] ** 2, width // _WORD.itemsize)
+    return jax.ShapeDtypeStruct(shape, _WORD, sharding=NamedSharding(mesh, _SPEC))
+
+
+@functools.cache
+def all_to_all(mesh: Mesh) -> jax.stages.Wrapped:
+    def exchange(slot: jax.Array) -> jax.Array:
+        return jax.lax.all_to_all(slot, "process", split_axis=0, concat_axis=0, tiled=True)
+
+    return jax.jit(jax.shard_map(exchange, mesh=mesh, in_specs=_SPEC, out_specs=_SPEC))
