@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from ..pyconfig import Config
 from ..runtime.errors import UsageError
@@ -37,7 +37,7 @@ def attend(
     The heads are [rows, length, heads, head_dim], and `segments` is [rows, length]. The scores are not
     scaled, since 1/sqrt(head_dim) is part of the query weights.
     """
-    device = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
+    device = _device_of(mesh)
     name, length = kernel_name(config, device), query.shape[1]
     if name == "dot_product":
         return _dot_product(query, key, value, segments, implementation="xla")
@@ -70,6 +70,12 @@ def kernel_name(config: Config, device: Device) -> str:
     if reason := _why_not_cudnn(config, device):
         raise UsageError(f"attention={wanted} uses cuDNN, which {reason}. Set attention=autoselected.")
     return "cudnn"
+
+
+def _device_of(mesh: Mesh | AbstractMesh | None) -> Device:
+    if isinstance(mesh, AbstractMesh):
+        return mesh.abstract_device
+    return jax.devices()[0] if mesh is None else mesh.devices.flat[0]
 
 
 def _why_not_cudnn(config: Config, device: Device) -> str | None:

@@ -1,8 +1,10 @@
 """AdamW and its learning-rate schedule, with the state that MaxText's checkpoints hold."""
 
+import jax
 import optax
 
 from ..pyconfig import Config
+from .frozen import is_trained
 
 
 def learning_rate_schedule(config: Config) -> optax.Schedule:
@@ -18,8 +20,11 @@ def learning_rate_schedule(config: Config) -> optax.Schedule:
 
 
 def adamw(config: Config) -> optax.GradientTransformation:
-    """Clipping is left to the step: chained in here, it would change the paths of the stored state."""
-    return optax.adamw(
+    """Frozen parameters have no moments.
+
+    Clipping is left to the step: chained in here, it would change the paths of the stored state.
+    """
+    optimizer = optax.adamw(
         learning_rate_schedule(config),
         b1=config.adam_b1,
         b2=config.adam_b2,
@@ -27,3 +32,7 @@ def adamw(config: Config) -> optax.GradientTransformation:
         eps_root=config.adam_eps_root,
         weight_decay=config.adam_weight_decay,
     )
+    if not config.trainable_parameters_mask:
+        return optimizer
+    labels = jax.tree.map(lambda trained: "trainable" if trained else "frozen", is_trained(config))
+    return optax.partition({"trainable": optimizer, "frozen": optax.set_to_zero()}, labels)

@@ -42,8 +42,8 @@ def abstract_params(config: Config, mesh: Mesh | None = None) -> Params:
     return jax.tree.map(describe, _layout(config))
 
 
-def initial_params(config: Config, mesh: Mesh) -> Params:
-    """Random parameters, each device drawing only its shard. Neither the mesh nor scanning changes them."""
+def make_initial_params(config: Config, mesh: Mesh) -> jax.stages.Wrapped:
+    """`() -> params`: random, each device drawing its shard. Neither the mesh nor scanning changes them."""
     # Layers are drawn stacked even when they are not scanned: the program to compile is then small.
     scanned = dataclasses.replace(config, scan_layers=True)
 
@@ -71,7 +71,7 @@ def initial_params(config: Config, mesh: Mesh) -> Params:
         out_shardings=shardings_of(abstract_params(config, mesh)),
         # This runs once, and on a CPU full optimisation of the generator takes seconds.
         compiler_options={"xla_backend_optimization_level": 1},
-    )()
+    )
 
 
 def _layout(config: Config) -> Params:

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from ..pyconfig import Config
 from .decoder import logits
+from .frozen import with_frozen, without_frozen
 from .optimizer import adamw, learning_rate_schedule
 from .parameters import Params, abstract_params
 from .sharding import replicated, shardings_of
@@ -22,6 +23,11 @@ from .state import State, abstract_state
 
 Batch = Mapping[str, jax.Array]
 Metrics = dict[str, jax.Array]
+
+METRICS = tuple(
+    f"learning/{name}"
+    for name in ("loss", "grad_norm", "param_norm", "current_learning_rate", "total_weights")
+)
 
 
 def make_train_step(config: Config, mesh: Mesh) -> jax.stages.Wrapped:
@@ -33,17 +39,14 @@ def make_train_step(config: Config, mesh: Mesh) -> jax.stages.Wrapped:
         grad_norm = _norm(grads)
         if threshold := config.gradient_clipping_threshold:
             grads = optax.tree.scale(threshold / jnp.maximum(grad_norm, threshold), grads)
-        updates, opt_state = adamw(config).update(grads, state["opt_state"], state["params"])
-        params = optax.apply_updates(state["params"], updates)
+        # A frozen parameter passes through untouched: even to add zero would change a -0.0 or a denormal.
+        trained = without_frozen(config, state["params"])
+        updates, opt_state = adamw(config).update(grads, state["opt_state"], trained)
+        params = with_frozen(config, optax.apply_updates(trained, updates), state["params"])
         # Float32 gradients have widened the moments of bfloat16 weights.
         opt_state = optax.tree.cast_like(opt_state, state["opt_state"])
-        metrics = {
-            "learning/loss": loss,
-            "learning/grad_norm": grad_norm,
-            "learning/param_norm": _norm(params),
-            "learning/current_learning_rate": learning_rate_schedule(config)(state["step"]),
-            "learning/total_weights": _weight(batch),
-        }
+        rate = learning_rate_schedule(config)(state["step"])
+        metrics = dict(zip(METRICS, (loss, grad_norm, _norm(params), rate, _weight(batch)), strict=True))
         return {"step": state["step"] + 1, "params": params, "opt_state": opt_state}, metrics
 
     return jax.jit(
@@ -67,19 +70,20 @@ def make_eval_step(config: Config, mesh: Mesh) -> jax.stages.Wrapped:
 
 
 def _loss_and_grads(config: Config, mesh: Mesh, params: Params, batch: Batch) -> tuple[jax.Array, Params]:
-    """The mean loss over the batch's tokens and its gradient, summed over microbatches in float32."""
+    """The mean loss over the batch's tokens and the trained parameters' gradient, summed in float32."""
     # Each microbatch is divided by the weight of the whole batch, so every token counts the same.
     weight = jnp.maximum(_weight(batch), 1)
-    shardings = shardings_of(abstract_params(config, mesh))
+    shardings = shardings_of(without_frozen(config, abstract_params(config, mesh)))
+    trained = without_frozen(config, params)
 
-    def share_of_loss(params: Params, microbatch: Batch) -> jax.Array:
-        return _loss_sum(config, mesh, params, microbatch) / weight
+    def share_of_loss(trained: Params, microbatch: Batch) -> jax.Array:
+        return _loss_sum(config, mesh, with_frozen(config, trained, params), microbatch) / weight
 
     def accumulate(total: Params, microbatch: Batch) -> tuple[Params, jax.Array]:
-        loss, grads = jax.value_and_grad(share_of_loss)(params, microbatch)
+        loss, grads = jax.value_and_grad(share_of_loss)(trained, microbatch)
         return jax.lax.with_sharding_constraint(optax.tree.add(total, grads), shardings), loss
 
-    zeros = optax.tree.zeros_like(params, jnp.float32)
+    zeros = optax.tree.zeros_like(trained, jnp.float32)
     grads, losses = jax.lax.scan(accumulate, zeros, _microbatches(config, batch))
     return losses.sum(), grads
 

@@ -19,6 +19,7 @@ H100, V100, MI300 = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [None, (1, 2, 2)], ids=str)
 def test_splash_gives_the_results_and_gradients_of_plain_attention_on_packed_rows(mesh):
     random, length = np.random.default_rng(0), 200  # not a multiple of a block
@@ -36,6 +37,7 @@ def test_splash_gives_the_results_and_gradients_of_plain_attention_on_packed_row
         np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_training_step_is_the_same_with_splash():
     def metrics(kernel):
         config, mesh = small.config(attention=kernel, remat_policy="full"), small.mesh(1, 2, 1)

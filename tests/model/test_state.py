@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 from MaxText import model, pyconfig
 from tests.model import small
 
+pytestmark = pytest.mark.slow
+
 LAYERS = "params/decoder/layers"
 
 

@@ -8,7 +8,10 @@ import pytest
 
 from MaxText import model
 from MaxText.model.optimizer import learning_rate_schedule
+from MaxText.runtime.errors import UsageError
 from tests.model import small
+
+pytestmark = pytest.mark.slow
 
 ONE_DEVICE = (1, 1, 1)
 TOKENS_IN_BATCH = 54
@@ -139,3 +142,31 @@ def test_the_rate_rises_follows_a_cosine_and_ends_with_the_schedule(length, warm
         learning_rate_final_fraction=0.2,
     )
     np.testing.assert_allclose(learning_rate_schedule(config)(np.arange(7)), rates, atol=1e-6)
+
+
+def test_frozen_parameters_keep_their_bits_and_have_no_moments_while_the_others_train_as_usual(monkeypatch):
+    start = small.params(small.config())
+    start["params"]["decoder"]["decoder_norm"]["scale"][:2] = -0.0, 1e-42
+    monkeypatch.setattr(small, "params", lambda config: jax.tree.map(np.copy, start))
+    unclipped = {"steps": 1, "gradient_clipping_threshold": 0}
+    state, metrics = train((1, 2, 2), trainable_parameters_mask=("mlp/wi_", "embedding$"), **unclipped)
+    everything, all_metrics = train((1, 2, 2), **unclipped)
+    before, usual = small.by_path(start), small.by_path(everything["params"])
+    trained = [path for path in before if "wi_" in path or "embedder" in path]
+    for path, value in small.by_path(state["params"]).items():
+        if path in trained:
+            np.testing.assert_allclose(value, usual[path], atol=1e-5)
+        else:
+            assert np.asarray(value).tobytes() == before[path].tobytes(), path
+    adam = "inner_states/trainable/inner_state"  # as MaxText stores it
+    moments = {f"{adam}/0/{moment}/{path}" for moment in ("mu", "nu") for path in trained}
+    assert small.by_path(state["opt_state"]).keys() == moments | {f"{adam}/0/count", f"{adam}/2/count"}
+    assert 0 < metrics["grad_norm"][0] < all_metrics["grad_norm"][0]
+
+
+def test_a_mask_that_matches_nothing_is_refused_with_the_paths():
+    config = small.config(trainable_parameters_mask=("layers_0",))
+    with pytest.raises(
+        UsageError, match=r"(?s)matches no parameter.*scan_layers=false.*layers/mlp/wo/kernel"
+    ):
+        model.abstract_state(config, small.mesh(1, 1, 1))
