@@ -6,7 +6,8 @@ Without --processes there is one child, which finds its job by itself, as on a T
 NODE_RANK, JAX_COORDINATOR_IP and JAX_COORDINATOR_PORT, the processes are one node's share of a larger job.
 
 The exit status is the job's: 0 finished, 2 change something, 75 preempted, anything else a failure. A signal
-is passed on so that the job saves, and a launcher that was signalled does not restart it.
+is passed on so that the job saves, and a launcher that was signalled does not restart it. After SIGUSR1 the
+job saves and goes on.
 """
 
 import argparse
@@ -28,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
     log_to_console()
     try:
+        if text := pyconfig.printout([*options.arguments, *options.printing]):
+            print(text)
+            return 0
         status = _launch_until_finished(options)
     except CheckpointError as error:
         logger.error("%s", error)
@@ -39,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _launch_until_finished(options: argparse.Namespace) -> int:
     if os.name != "posix":
         raise UsageError("The launcher needs process groups. Use WSL, or run MaxText.train directly.")
-    config = pyconfig.initialize(options.arguments)
+    config = pyconfig.initialize(options.arguments, quiet=True)
     command = [sys.executable, "-m", f"{__package__}.train", *options.arguments]
     supervisor = Supervisor(Grace(options.grace_seconds, config.checkpoint_timeout_seconds))
     policy = RestartPolicy(options.max_restarts, options.backoff_seconds)
@@ -87,7 +91,7 @@ def _at_least(least: float, kind: type[int] | type[float]) -> Callable[[str], fl
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m MaxText.launch",
-        usage="%(prog)s [options] -- CONFIG.yml [key=value ...]",
+        usage="%(prog)s [options] -- [CONFIG.yml] key=value ...",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -99,8 +103,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--grace-seconds", "S", _at_least(0, float), 10, "time left to the peers of a failed process (10)"),
     ):
         parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=text)
-    parser.add_argument("arguments", nargs="+", metavar="CONFIG.yml key=value", help="for MaxText.train")
+    for flag, text in (("--print-config", "every flag as it resolves"), ("--version", "the version")):
+        parser.add_argument(flag, dest="printing", action="append_const", const=flag, help=f"print {text}")
+    parser.add_argument("arguments", nargs="*", metavar="CONFIG.yml key=value", help="for MaxText.train")
+    parser.set_defaults(printing=[])
     options = parser.parse_args(argv)
+    if not (options.arguments or options.printing):
+        parser.error("give a config file, or flags as key=value")
     if options.devices_per_process and not options.processes:
         parser.error("--devices-per-process needs --processes")
     return options

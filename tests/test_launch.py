@@ -15,6 +15,8 @@ from tests.support.bucket import free_port
 from tests.support.checkout import copy_checkout
 from tests.support.processes import Job, environment
 
+pytestmark = pytest.mark.slow
+
 # Reports each signal, and leaves as a preempted trainer does once the test lets it.
 COUNT_SIGNALS = """
 for number in (signal.SIGINT, signal.SIGTERM):
@@ -218,3 +220,9 @@ def test_two_nodes_find_each_other_again_after_one_was_killed(launch):
         results = first.wait() + second.wait()
     assert [result.returncode for result in results] == [0, 0]
     assert [result.stdout.count("joined 2") for result in results] == [2, 2]
+
+
+def test_the_config_can_be_printed_and_then_nothing_is_started(launch):
+    result = finish(launch("sys.exit(1)", "--print-config", ["steps=7"]))
+    assert (result.returncode, launches(result)) == (0, 0)
+    assert "\nsteps: 7 " in result.stdout

@@ -18,7 +18,7 @@ from .restarts import job_status
 
 # A guard leads each child's process group, and kills the group when its input closes. The kernel closes that
 # however the launcher ends, so not even SIGKILL leaves a trainer or its data workers behind.
-_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -s KILL 0"]
+_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1; read -r _; kill -s KILL 0"]
 _TICK_SECONDS = 0.2
 _DRAIN_SECONDS = 10
 
@@ -42,7 +42,8 @@ class Supervisor:
     """Runs children in process groups of their own, so that a signal reaches each once, through us.
 
     The first SIGTERM (or SIGHUP) is passed on and its repeats are dropped. Every SIGINT is passed on, and
-    from the second one the children have only the short grace period left.
+    from the second one the children have only the short grace period left. SIGUSR1 is passed on, and
+    stops nothing.
     """
 
     def __init__(self, grace: Grace) -> None:
@@ -52,6 +53,7 @@ class Supervisor:
         self._output_lock = threading.Lock()
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(signal.SIGUSR1, lambda *_: self._events.put(signal.SIGUSR1))
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             signal.signal(signal.SIGHUP, self._on_signal)
 
@@ -89,6 +91,8 @@ class Supervisor:
         cleanup: contextlib.ExitStack,
     ) -> subprocess.Popen[bytes]:
         guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
+        # The child inherits the mask, so a SIGUSR1 during its imports waits for its handler.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
         child = subprocess.Popen(
             command,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
@@ -97,6 +101,7 @@ class Supervisor:
             stderr=subprocess.PIPE,
             process_group=guard.pid,
         )
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         logger.info("process %d: pid %d", process, child.pid)
         threads = [
             threading.Thread(target=self._relay, args=(child.stdout, sys.stdout, prefix), daemon=True),

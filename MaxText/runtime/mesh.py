@@ -42,29 +42,44 @@ def device_slices(devices: Sequence[Device], num_slices: int | None) -> list[lis
     return [[device for device in ordered if device.process_index in run] for run in map(set, runs)]
 
 
-def create_mesh(ici: tuple[int, int, int], dcn: tuple[int, int, int], num_slices: int | None) -> Mesh:
-    """A mesh over all devices, with the sizes `ici` inside a slice and `dcn` across slices.
+def create_mesh(
+    ici: tuple[int, int, int],
+    dcn: tuple[int, int, int],
+    num_slices: int | None,
+    devices: Sequence[Device] | None = None,
+) -> Mesh:
+    """A mesh over `devices` (default: all), with the sizes `ici` inside a slice and `dcn` across slices.
 
     Each axis is the product of its two sizes. One size in each triple may be -1, and takes what is left.
     """
-    slices = device_slices(jax.devices(), num_slices)
-    sizes = [len(devices) for devices in slices]
+    devices = devices or jax.devices()
+    slices = device_slices(devices, num_slices)
+    sizes = list(map(len, slices))
     if len(set(sizes)) > 1:
         raise UsageError(f"A mesh needs slices of one size, but these have {sizes} devices.")
-    ici_shape = _complete("ici", ici, sizes[0], f"a slice has {sizes[0]} device(s)")
-    dcn_shape = _complete("dcn", dcn, len(slices), f"there are {len(slices)} slice(s); see num_slices")
+    ici_shape, dcn_shape = axis_sizes(ici, dcn, sizes[0], len(slices))
 
-    if slices == device_slices(jax.devices(), None):
+    if slices == device_slices(devices, None):
         blocks = [
-            mesh_utils.create_device_mesh(ici_shape, devices, allow_split_physical_axes=True)
-            for devices in slices
+            mesh_utils.create_device_mesh(ici_shape, members, allow_split_physical_axes=True)
+            for members in slices
         ]
     else:  # Only a physical slice has a topology for mesh_utils to follow.
-        blocks = [np.array(devices).reshape(ici_shape) for devices in slices]
+        blocks = [np.array(members).reshape(ici_shape) for members in slices]
     grid = np.array(blocks).reshape(*dcn_shape, *ici_shape)
     # Slices are the outer factor of each axis, so that neighbours on an axis share the fast interconnect.
     grid = grid.transpose(0, 3, 1, 4, 2, 5).reshape(np.multiply(dcn_shape, ici_shape))
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def axis_sizes(
+    ici: Sequence[int], dcn: Sequence[int], slice_size: int, slices: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """`ici` and `dcn` with their -1 filled in."""
+    return (
+        _complete("ici", ici, slice_size, f"a slice has {slice_size} device(s)"),
+        _complete("dcn", dcn, slices, f"there are {slices} slice(s); see num_slices"),
+    )
 
 
 def _reported_slice(device: Device) -> int:

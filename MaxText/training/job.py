@@ -10,12 +10,13 @@ import jax
 from .. import checkpointing, data, model, pyconfig
 from ..runtime import preemption
 from ..runtime.agreement import Channel
-from ..runtime.distributed import compile_alike, is_cpu_cluster
+from ..runtime.distributed import compile_alike
 from ..runtime.errors import CheckpointError
 from ..runtime.failure import FailureWatch
 from ..runtime.log import log_to_console, logger
 from ..runtime.mesh import create_mesh
 from ..runtime.storage import locate
+from . import compilation_cache, evaluation
 from .metrics import Metrics
 
 _WORKER_START_SECONDS = 60
@@ -26,7 +27,6 @@ class Job:
     config: pyconfig.Config
     mesh: jax.sharding.Mesh
     abstract_state: Any
-    batch_sharding: jax.sharding.NamedSharding
     batches: data.Batches
     manager: checkpointing.CheckpointManager
     metrics: Metrics
@@ -48,11 +48,15 @@ class Job:
 def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
     """Returns `train`'s exit status. Any process's error is printed by all, and ends all with its own."""
     log_to_console()
+    preemption.save_on_sigusr1()
     with contextlib.ExitStack() as outer:
         try:
+            if text := pyconfig.printout(arguments):
+                print(text)
+                return 0
             config = pyconfig.initialize(arguments)
             _join(config)  # a signal ends this wait at once: there is nothing to save yet
-            if config.enable_checkpointing and config.enable_autocheckpoint:
+            if config.enable_checkpointing and config.enable_autocheckpoint and not config.eval_only:
                 outer.enter_context(preemption.listening(ctrl_c=True))
         except CheckpointError as error:
             logger.error("%s", error)
@@ -62,15 +66,19 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
         precious = contextlib.ExitStack()
         watch.clean_up = precious.close
         try:
-            farewell = Channel(config.checkpoint_timeout_seconds)
-            job = _set_up(config, watch, precious, outer)
-            try:
-                status = train(job)
-            except checkpointing.SupersededError:
-                job.metrics.abandon()
-                raise
+            channel = Channel(config.checkpoint_timeout_seconds)
+            compilation_cache.set_up(config.jax_cache_dir, jax.default_backend(), channel)
+            if config.eval_only:
+                status = evaluation.evaluate_checkpoint(config, mesh_of(config))
+            else:
+                job = _set_up(config, watch, precious, outer)
+                try:
+                    status = train(job)
+                except checkpointing.SupersededError:
+                    job.metrics.abandon()
+                    raise
             precious.close()
-            farewell.run("finishing", lambda _: None)
+            channel.run("finishing", lambda _: None)
             watch.dismiss()
         except (Exception, KeyboardInterrupt) as error:
             watch.fail(error)
@@ -83,22 +91,24 @@ def _join(config: pyconfig.Config) -> None:
     )
     log_to_console(quiet=jax.process_index() > 0)
     compile_alike()
-    # On CPU only process 0 would ever find its programs in the cache, and then wait for the others.
-    if config.jax_cache_dir and not is_cpu_cluster():
-        jax.config.update("jax_compilation_cache_dir", str(locate(config.jax_cache_dir)))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def mesh_of(config: pyconfig.Config) -> jax.sharding.Mesh:
+def mesh_of(config: pyconfig.Config, devices: Sequence[Any] | None = None) -> jax.sharding.Mesh:
+    return create_mesh(*parallelism(config), config.num_slices, devices)
+
+
+def parallelism(config: pyconfig.Config) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """The mesh's sizes inside a slice, and across slices."""
     ici = (config.ici_data_parallelism, config.ici_fsdp_parallelism, config.ici_tensor_parallelism)
     dcn = (config.dcn_data_parallelism, config.dcn_fsdp_parallelism, config.dcn_tensor_parallelism)
-    return create_mesh(ici, dcn, config.num_slices)
+    return ici, dcn
 
 
 def _set_up(
     config: pyconfig.Config, watch: FailureWatch, precious: contextlib.ExitStack, others: contextlib.ExitStack
 ) -> Job:
     """Whatever can refuse the config comes first, so that a doomed launch never takes over the folder."""
+    evaluation.check_ranking(config)
     mesh = mesh_of(config)
     abstract, options = model.abstract_state(config, mesh), checkpointing.Options.from_flags(config)
     checkpointing.validate_sharding(
@@ -118,10 +128,12 @@ def _set_up(
         jax.process_count(),
         axes,
     )
-    count = sum(leaf.size for leaf in jax.tree.leaves(abstract["params"]))
-    logger.info(
-        "Model: %s parameters; batches of %d x %d tokens.", f"{count:,}", rows, config.max_target_length
+    count, trained = (
+        sum(leaf.size for leaf in jax.tree.leaves(params))
+        for params in (abstract["params"], model.without_frozen(config, abstract["params"]))
     )
+    size = f"{count:,} parameters" + f", of which {trained:,} are trained" * (trained < count)
+    logger.info("Model: %s; batches of %d x %d tokens.", size, rows, config.max_target_length)
     logger.info("Checkpoints: %s.", locate(config.checkpoint_dir) if config.enable_checkpointing else "off")
 
     if config.steps > config.learning_rate_schedule_steps and jax.process_index() == 0:
@@ -136,4 +148,4 @@ def _set_up(
         config.checkpoint_dir or ".", options, config=config.to_dict(), on_event=metrics.record_event
     )
     precious.callback(manager.close)
-    return Job(config, mesh, abstract, sharding, batches, manager, metrics, watch)
+    return Job(config, mesh, abstract, batches, manager, metrics, watch)

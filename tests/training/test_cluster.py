@@ -9,6 +9,8 @@ import pytest
 from MaxText.runtime.storage import locate
 from tests.support.training import Run, assert_close
 
+pytestmark = pytest.mark.slow
+
 SLICES = {"processes": 4, "num_slices": 2}
 
 

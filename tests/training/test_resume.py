@@ -14,6 +14,8 @@ from tests.support.processes import run_job
 from tests.support.states import files_in, flip_bit
 from tests.support.training import Run, assert_close
 
+pytestmark = pytest.mark.slow
+
 EVALUATING = {"grain_eval_files": "builtin:pydoc_eval", "eval_interval": 3, "eval_steps": 2}
 
 
@@ -123,6 +125,34 @@ def test_the_load_paths(reference, tmp_path):
     assert lost.steps() == []
 
 
+def test_a_fork_does_not_cut_its_parents_metrics(reference, tmp_path):
+    parent = branch(reference, tmp_path, 11)
+    fork = Run(
+        tmp_path / "fork", load_full_state_path=f"{parent.checkpoints}/4", metrics_file=parent.metrics_file
+    )
+    assert "holds the metrics of another run" in fork.train(status=2)
+    assert parent.lines() == reference.lines()
+
+
+def test_a_frozen_model_is_tuned_resumed_and_evaluated_without_a_write(reference, tmp_path):
+    run = Run(tmp_path, trainable_parameters_mask="decoder_norm", **EVALUATING)
+    assert "parameters, of which 24 are trained" in run.train(
+        load_parameters_path=reference.checkpoints, steps=2
+    )
+    assert "Resumed from step 1" in run.train(steps=3)
+    base, tuned = reference.bits(), run.bits()
+    assert [name for name in tuned if name.startswith("params") and tuned[name] != base[name]] == [
+        "params.params.decoder.decoder_norm.scale"
+    ]
+    assert sum(".mu." in name for name in tuned) == 1
+
+    before = {file: file.stat().st_mtime_ns for file in files_in(tmp_path)}
+    output = run.train(eval_only=True)
+    (wanted,) = [line["eval/avg_loss"] for line in run.lines() if "eval/avg_loss" in line]
+    assert f"\neval loss {wanted:.6f}\n" in output
+    assert {file: file.stat().st_mtime_ns for file in files_in(tmp_path)} == before
+
+
 def test_signals_during_compilation_training_and_evaluation_save_and_exit_75(reference, tmp_path):
     run = Run(tmp_path, checkpoint_period=1000, save_checkpoint_on_start=False)
     endless_evaluation = {
@@ -173,10 +203,12 @@ def test_a_poisoned_state_is_never_saved(reference, tmp_path):
     assert run.steps() == [0, 4]
 
 
-def test_the_older_of_two_jobs_exits_2_and_names_the_newer(tmp_path):
+def test_a_launch_that_does_not_fit_stops_nobody_and_one_that_does_stops_the_older_job(tmp_path):
     run = Run(tmp_path, steps=10**6, checkpoint_period=20, max_num_checkpoints_to_keep=2)
     with run.start() as older:
         older.wait_for("^Saved step 20 ")
+        assert "base_mlp_dim=48 then, 96 now" in run.train(base_mlp_dim=96, status=2)
+        older.wait_for(f"^Saved step {run.steps()[-1] + 40} ")
         with run.start() as newer:
             (result,) = older.wait()
             resumed = int(newer.wait_for(r"^Resumed from step (\d+)")[1])

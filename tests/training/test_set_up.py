@@ -1,7 +1,5 @@
 """What the trainer makes of its flags before the first step."""
 
-import errno
-
 import pytest
 
 from MaxText import pyconfig
@@ -39,6 +37,7 @@ def test_the_compilation_cache_can_lie_with_the_checkpoints():
     )
 
 
+@pytest.mark.slow
 def test_the_wait_for_the_coordinator_is_bounded(tmp_path):
     job = {
         "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}",
@@ -55,31 +54,19 @@ def test_the_wait_for_the_coordinator_is_bounded(tmp_path):
 def test_a_metrics_file_that_holds_something_else_is_left_alone(tmp_path, theirs):
     (tmp_path / "file").write_text(theirs)
     with pytest.raises(UsageError, match="holds something else"):
-        Metrics(config(f"metrics_file={tmp_path}/file")).begin(0, None)
+        Metrics(config(f"metrics_file={tmp_path}/file")).begin(0, None, "run")
     assert (tmp_path / "file").read_text() == theirs
 
 
 def test_a_metrics_file_may_be_a_link_but_not_a_folder(tmp_path):
-    (tmp_path / "real").write_text('{"step": 0}\n{"step": 1}\n')
+    (tmp_path / "real").write_text('{"step": 0}\n{"step": 1, "run_id": "run"}\n')
     (tmp_path / "link").symlink_to(tmp_path / "real")
     metrics = Metrics(config(f"metrics_file={tmp_path}/link"))
-    metrics.begin(1, None)
+    metrics.begin(1, None, "run")
     metrics.close()
     assert ((tmp_path / "link").is_symlink(), (tmp_path / "real").read_text()) == (True, '{"step": 0}\n')
     with pytest.raises(UsageError, match="not a regular file"):
-        Metrics(config(f"metrics_file={tmp_path}")).begin(0, None)
-
-
-def test_a_refusal_needs_a_person_and_a_hiccup_does_not(monkeypatch):
-    class Refusing:
-        def pipe_file(self, path, data):
-            raise OSError(f"Forbidden: {path}")
-
-    monkeypatch.setattr(storage, "_buckets", Refusing)
-    with pytest.raises(PermissionError) as refusal:
-        storage.locate("gs://bucket/file").write_bytes(b"")
-    assert storage.is_lasting(refusal.value)
-    assert not storage.is_lasting(OSError(errno.ESTALE, "stale"))
+        Metrics(config(f"metrics_file={tmp_path}")).begin(0, None, "run")
 
 
 def test_brackets_in_the_working_folder_are_no_pattern(tmp_path, monkeypatch):

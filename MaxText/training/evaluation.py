@@ -1,0 +1,86 @@
+"""The loss on the evaluation data: during a run, for ranking its checkpoints, and of a checkpoint alone."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from .. import checkpointing, convert, data, model
+from ..pyconfig import Config
+from ..runtime.errors import UsageError
+from ..runtime.log import logger
+
+LOSS = "eval/avg_loss"
+
+
+class Evaluator:
+    """`like` is the run's training data, whose BOS and EOS the evaluation data must share."""
+
+    def __init__(self, config: Config, mesh: jax.sharding.Mesh, like: data.Batches | None = None) -> None:
+        sharding = model.batch_sharding(mesh, config.global_batch(jax.device_count()))
+        self._batches = functools.partial(data.eval_batches, config, sharding, like)
+        self._most = config.eval_steps if config.eval_steps > 0 else None
+        self._step = model.make_eval_step(config, mesh)
+
+    def run(self, params: Any, gives_up: Callable[[int], bool] = lambda number: False) -> dict[str, float]:
+        """The metrics; none if no token has weight, or if `gives_up` says so before one of the batches."""
+        sums = []
+        with self._batches() as batches:
+            for number, batch in enumerate(itertools.islice(batches, self._most)):
+                if gives_up(number):
+                    return {}
+                sums.append(self._step(params, batch.arrays))
+                jax.block_until_ready(sums[-2:-1])  # The devices stay one batch ahead, and no more.
+        total, weight = (sum(float(pair[part]) for pair in sums) for part in range(2))
+        return {LOSS: total / weight} if weight else {}
+
+
+def ranks_checkpoints(config: Config) -> bool:
+    return bool(config.enable_checkpointing and config.checkpoint_keep_best) and (
+        config.checkpoint_best_metric == LOSS
+    )
+
+
+def is_due(config: Config, step: int) -> bool:
+    """After every `eval_interval` steps. To rank checkpoints, it moves to the steps that periods save at."""
+    if config.eval_interval <= 0:
+        return False
+    if ranks_checkpoints(config):
+        return (step > 0 and step % config.eval_interval == 0) or step + 1 == config.steps
+    return (step + 1) % config.eval_interval == 0
+
+
+def check_ranking(config: Config) -> None:
+    """Refuses a `checkpoint_best_metric` that no step would ever have."""
+    known, name = ["loss", *model.METRICS, LOSS], config.checkpoint_best_metric
+    if config.checkpoint_keep_best and name not in known:
+        raise UsageError(f"checkpoint_best_metric={name} is not one of {', '.join(known)}.")
+    if ranks_checkpoints(config) and config.eval_interval <= 0:
+        raise UsageError(f"checkpoint_best_metric={name} needs evaluations. Set eval_interval.")
+
+
+def scores(config: Config, values: Mapping[str, float]) -> dict[str, float | None]:
+    """What a checkpoint records of its step's `values`. With None, a step is not among the best."""
+    found: dict[str, float | None] = {"loss": values["learning/loss"]}
+    for name in (config.checkpoint_best_metric, LOSS):
+        if name in values or (name == LOSS and ranks_checkpoints(config)):
+            found[name] = values[name] if math.isfinite(values.get(name, math.nan)) else None
+    return found
+
+
+def evaluate_checkpoint(config: Config, mesh: jax.sharding.Mesh) -> int:
+    """What `eval_only` does. It reads the parameters alone, and never claims the run's folder."""
+    params = checkpointing.load(
+        config.load_parameters_path or config.load_full_state_path or config.checkpoint_dir,
+        {"params": model.abstract_params(config, mesh)},
+        checkpointing.Options.from_flags(config),
+        adapt=functools.partial(convert.adapt_params, config),
+        config=config.to_dict(),
+    )["params"]
+    if not (values := Evaluator(config, mesh).run(params)):
+        raise UsageError(f"grain_eval_files={config.grain_eval_files} holds no token to predict.")
+    logger.info("eval loss %.6f", values[LOSS])
+    return 0

@@ -1,0 +1,115 @@
+"""The loop, in this process, around a step that only counts: what it waits for, saves and keeps."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from MaxText import checkpointing, model, pyconfig
+from MaxText.runtime.errors import UsageError
+from MaxText.runtime.failure import FailureWatch
+from MaxText.training import evaluation, job, loop
+from MaxText.training.metrics import Metrics
+from tests.support.training import Run
+
+RANKING = {
+    "checkpoint_keep_best": 1,
+    "checkpoint_best_metric": "eval/avg_loss",
+    "grain_eval_files": "builtin:pydoc_eval",
+    "eval_interval": 3,
+}
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Returns the run, with `events`. The three functions give a step's metrics from its number."""
+
+    def train(loss=float, grad_norm=float, eval_loss=float, **flags):
+        run = Run(tmp_path, **flags)
+        run.events = events = []
+
+        def train_step(state, batch):
+            events.append(("dispatch", step := int(state["step"])))
+            metrics = dict.fromkeys(model.METRICS, 1.0)
+            metrics |= {"learning/loss": loss(step), "learning/grad_norm": grad_norm(step)}
+            return state | {"step": state["step"] + 1}, jax.tree.map(jnp.float32, metrics)
+
+        def eval_step(params, batch):
+            return eval_loss(max(step for kind, step in events if kind == "dispatch")), 1
+
+        def create_state(config, mesh, params):
+            return jax.tree.map(
+                lambda x: jax.device_put(jax.numpy.zeros(x.shape, x.dtype), x.sharding),
+                model.abstract_state(config, mesh),
+            )
+
+        def record_step(self, step, *others, original=Metrics.record_step):
+            events.append(("record", step))
+            original(self, step, *others)
+
+        with monkeypatch.context() as patch, FailureWatch() as watch:
+            patch.setattr(model, "make_train_step", lambda *_: train_step)
+            patch.setattr(model, "make_eval_step", lambda *_: eval_step)
+            patch.setattr(model, "create_state", create_state)
+            patch.setattr(Metrics, "record_step", record_step)
+            run.error = None
+            with contextlib.ExitStack() as stack:
+                try:
+                    loop.train(job._set_up(pyconfig.initialize(run.arguments(), {}), watch, stack, stack))
+                except Exception as error:  # which the watch would end this process for
+                    run.error = error
+        return run
+
+    return train
+
+
+def test_a_step_is_dispatched_before_the_last_is_waited_for_unless_that_one_is_saved(train):
+    run = train(steps=7)
+    assert run.error is None
+    order = " ".join(f"{kind[0]}{step}" for kind, step in run.events)
+    assert order == "d0 r0 d1 d2 r1 d3 r2 d4 r3 r4 d5 d6 r5 r6"
+    assert run.steps() == [0, 4, 6]
+
+
+@pytest.mark.parametrize("bad", [6, 7, 8])
+def test_a_step_that_is_not_finite_is_named_and_nothing_from_it_on_is_saved(train, bad):
+    run = train(loss=lambda step: float("nan") if step == bad else 1.0)
+    assert isinstance(run.error, UsageError)
+    assert f"Step {bad} is not finite" in str(run.error)
+    assert (run.steps(), len(run.history())) == ([0, 4], bad)
+
+
+def test_any_of_a_steps_metrics_can_rank_it(train):
+    run = train(
+        grad_norm=lambda step: abs(step - 5.0),
+        checkpoint_keep_best=1,
+        checkpoint_best_metric="learning/grad_norm",
+    )
+    assert (run.error, run.steps()) == (None, [4, 11])
+
+
+def test_the_step_with_the_best_evaluation_is_saved_and_kept_across_launches(train):
+    def eval_loss(step):
+        return float("nan") if step == 9 else 1 + abs(step - 6)
+
+    assert train(eval_loss=eval_loss, steps=8, **RANKING).steps() == [6, 7]
+    run = train(eval_loss=eval_loss, steps=14, **RANKING)
+    assert (run.error, run.steps()) == (None, [6, 13])
+    assert [line["step"] for line in run.lines() if evaluation.LOSS in line] == [3, 6, 7, 9, 12, 13]
+    assert checkpointing.open_checkpoint(f"{run.checkpoints}/6").manifest.metrics == {
+        "loss": 6,
+        evaluation.LOSS: 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"checkpoint_best_metric": "eval_loss"}, "eval_loss is not one of loss, learning/loss"),
+        ({"eval_interval": -1}, "needs evaluations"),
+    ],
+)
+def test_a_metric_that_no_step_would_have_is_refused_at_the_start(train, tmp_path, flags, message):
+    assert message in str(train(**RANKING | flags).error)
+    assert not list(tmp_path.iterdir())
