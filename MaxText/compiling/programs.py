@@ -1,0 +1,82 @@
+"""The programs that a job runs, as the trainer and the checkpointing module build them."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from .. import model
+from ..checkpointing.restoring import exchange, exchange_plan
+from ..pyconfig import Config
+from ..runtime.mesh import AXES, axis_sizes
+from ..training.job import mesh_of, parallelism
+from .targets import Target
+
+TRAINING = "train step"
+_BATCH = ("inputs", "targets", "inputs_position", "inputs_segmentation", "targets_segmentation")
+
+
+class Program(NamedTuple):
+    name: str
+    function: jax.stages.Wrapped
+    arguments: tuple[Any, ...]
+    held: Any
+    """The large arrays that it takes or makes."""
+    beside: Any = ()
+    """What else is on the devices while it runs."""
+
+
+class Meshes(NamedTuple):
+    training: Any
+    exchange: Any
+
+    @staticmethod
+    def to_compile(config: Config, target: Target) -> "Meshes":
+        devices = target.devices()  # of which GPUs do not say which node they are on
+        config = dataclasses.replace(config, num_slices=config.num_slices or target.slices)
+        return Meshes(mesh_of(config, devices), exchange.exchange_mesh(devices))
+
+    @staticmethod
+    def to_lower(config: Config, target: Target) -> "Meshes":
+        """Meshes with sizes and a kind of chip, and no devices."""
+        count, slices = target.slices * target.chips, config.num_slices or target.slices
+        ici, dcn = axis_sizes(*parallelism(config), count // slices, slices)
+        chip = AbstractDevice(target.chip.kind, target.chip.cores, target.chip.platform)
+
+        def mesh(sizes: tuple[int, ...], axes: tuple[str, ...]) -> AbstractMesh:
+            return AbstractMesh(sizes, axes, (AxisType.Auto,) * len(axes), abstract_device=chip)
+
+        lanes = target.devices_a_process
+        return Meshes(
+            mesh(tuple(map(math.prod, zip(ici, dcn, strict=True))), AXES),
+            mesh((count // lanes, lanes), exchange.AXES),
+        )
+
+
+def programs(config: Config, meshes: Meshes) -> Iterator[Program]:
+    mesh = meshes.training
+    state, rows = model.abstract_state(config, mesh), config.global_batch(mesh.size)
+    tokens = jax.ShapeDtypeStruct(
+        (rows, config.max_target_length), jnp.int32, sharding=model.batch_sharding(mesh, rows)
+    )
+    params, moments, batch = state["params"], state["opt_state"], dict.fromkeys(_BATCH, tokens)
+    yield Program("initial parameters", model.make_initial_params(config, mesh), (), params)
+    yield Program(
+        "initial optimizer state", model.make_optimizer_start(config, mesh), (params,), moments, params
+    )
+    yield Program(TRAINING, model.make_train_step(config, mesh), (state, batch), state)
+    yield Program("eval step", model.make_eval_step(config, mesh), (params, batch), params, moments)
+    processes, lanes = meshes.exchange.axis_sizes
+    if processes > 1:
+        widest = exchange_plan.slot_width(2**62, processes, unit=4 * lanes)
+        slot = exchange.slot_type(meshes.exchange, widest)
+        yield Program("exchange", exchange.all_to_all(meshes.exchange), (slot,), [slot, slot], state)
+
+
+def device_bytes(arrays: Any) -> int:
+    """What one device holds of them."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
