@@ -98,8 +98,7 @@ class Room:
 
     @classmethod
     def for_copies(cls, shards: Sequence[Any]) -> "Room | None":
-        """None unless each device could hold copies of its shards beside the most that the program has
-        needed."""
+        """None unless each device can hold copies of its shards beside the program's peak so far."""
         room = cls(collections.Counter())
         for shard in shards:
             room.nbytes[shard.device] += shard.nbytes
@@ -110,9 +109,8 @@ class Room:
             peak = stats.get("peak_bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0)
             # Our earlier copies are part of that peak, and must not count twice.
             cls._program_needs[device] = max(cls._program_needs[device], peak - cls._most_taken[device])
-            if cls._program_needs[device] + taken[device] > _DEVICE_HEADROOM * stats.get(
-                "bytes_limit", math.inf
-            ):
+            limit = _DEVICE_HEADROOM * stats.get("bytes_limit", math.inf)
+            if cls._program_needs[device] + taken[device] > limit:
                 return None
         cls._most_taken |= taken
         cls._taken.add(room)

@@ -36,10 +36,12 @@ _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.E
 
 def refusal(run: Location, error: OSError) -> CheckpointError:
     """Explains why the first write failed."""
+    if isinstance(error, CheckpointError):  # such as wrong keys for a bucket, which says what to do
+        return error
     if error.filename2 and error.errno in _CANNOT_RENAME:
         return UsageError(
-            f"{run} is on a mount that cannot rename a file ({error.strerror}). Use the bucket's gs:// "
-            "address, a gcsfuse mount, or a file system such as NFS or Lustre."
+            f"{run} is on a mount that cannot rename a file ({error.strerror}). Use the bucket's gs:// or "
+            "s3:// address, a gcsfuse mount, or a file system such as NFS or Lustre."
         )
     if not is_lasting(error):
         return StorageError(f"Could not write to {run}: {error}")
@@ -59,8 +61,7 @@ def check_shared(channel: Channel, run: Location, token: Location, content: str)
 
     def look(progress: Progress) -> bool:
         if not _appears(token, _SHORT_WAIT_SECONDS, progress):
-            # To create a file asks the server, whatever this host remembers. If that works, it is another
-            # folder.
+            # NFS asks its server before it creates a file. If that works, this is not process 0's folder.
             if not token.capabilities.file_system or _can_create(token, made):
                 return False
             if not _appears(token, _NFS_WAIT_SECONDS, progress):
@@ -85,10 +86,7 @@ def check_shared(channel: Channel, run: Location, token: Location, content: str)
 def _appears(file: Location, seconds: float, progress: Progress) -> bool:
     deadline = time.monotonic() + seconds
     while not (seen := file.exists()) and time.monotonic() < deadline:
-        for folder in (
-            file.parent.parent,
-            file.parent,
-        ):  # to open a folder makes NFS ask whether it has changed
+        for folder in (file.parent.parent, file.parent):  # To open it makes NFS ask whether it has changed.
             folder.children()
         time.sleep(0.1)
         progress.advance()
@@ -136,10 +134,11 @@ def rehearse(channel: Channel, scratch: Commit, options: Options) -> None:
 
 
 def room_needed(step_bytes: int, have: int, options: Options) -> tuple[int, int]:
-    """The steps and bytes that must still fit: those that will be kept, of which we `have` some, and one
-    more."""
+    """The steps and bytes that must still fit: all that will be kept and one more, less those we `have`."""
     most = retention.most_kept(options)
     more = max(1, most + 1 - have) if most else 1
+    if options.checkpoint_reuse_unchanged:  # two steps are whole, and the others may add next to nothing
+        more = min(more, max(1, 2 - have))
     # Compression may halve a step; a real shortage is then reported when it comes.
     return more, more * step_bytes // (2 if options.checkpoint_compression else 1)
 
@@ -154,7 +153,11 @@ def check_space(run: Location, step_bytes: int, have: int, options: Options) -> 
             f"checkpoint(s) of {format_bytes(step_bytes)} must fit. Free some, or lower "
             "max_num_checkpoints_to_keep."
         )
-    if retention.most_kept(options) is None and free < 20 * step_bytes:
+    if (
+        retention.most_kept(options) is None
+        and not options.checkpoint_reuse_unchanged
+        and free < 20 * step_bytes
+    ):
         logger.warning(
             "%s has space for only %d more checkpoint(s), and their number has no bound. See "
             "max_num_checkpoints_to_keep.",
