@@ -3,12 +3,15 @@
 validation    `fast` validation of 1,000 leaves on 2,048 virtual devices
 planning      one host's plans for Llama 2 7B with Adam on 512 hosts x 8 devices, simulated
 coordination  what a host other than process 0 exchanges with the coordination service, as hosts are added
+waiting       the coordination service's time and memory while 1,000 simulated hosts wait and vote
+encoding      a shard that left its device transposed, against one in order
 growth        ten times the bytes, the leaves and the kept steps
 memory        1 GiB under checkpoint_storage_concurrent_gb=0.125, beside Orbax
 """
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import multiprocessing
 import statistics
@@ -19,9 +22,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from benchmarks.support import simulation
+from benchmarks.support import coordinator, simulation
 from benchmarks.support.command import parser_for, show
 from MaxText import checkpointing
+from MaxText.checkpointing.format import zarr
 from MaxText.ckpt.bench import Settings, measure
 from MaxText.ckpt.bench.report import OURS, Operation, Report
 from MaxText.ckpt.bench.settings import MODES
@@ -67,17 +71,17 @@ def validation(args: argparse.Namespace) -> None:
 
 def planning(args: argparse.Namespace) -> None:
     hosts = power_of_two(512 * args.scale, least=32)
-    rows = [["", "", "seconds", "rounds", "transfers", "received / needed"]]
+    rows = [["", "", "seconds", "rounds", "transfers", "programs", "received / needed"]]
     for layout, slices in (("32 slices", 32), (f"{8 * hosts:,}-way FSDP", 1)):
         for what in ("save", *MODES):
             plan = in_fresh_process(simulation.plan, hosts, slices, what)
-            exchange = [plan.rounds, plan.transfers, f"{plan.received_over_needed:.2f}"]
-            rows.append([layout, what, f"{plan.seconds:.2f}", *(exchange if what != "save" else [""] * 3)])
+            exchange = [plan.rounds, plan.transfers, plan.programs, f"{plan.received_over_needed:.2f}"]
+            rows.append([layout, what, f"{plan.seconds:.2f}", *(exchange if what != "save" else [""] * 4)])
     show(f"One host's planning for Llama 2 7B with Adam, unscanned, on {hosts} hosts x 8 devices", rows, 2)
 
 
 def coordination(args: argparse.Namespace) -> None:
-    rows = [["", "hosts", "calls", "bytes", "polls", "process 0: calls", "bytes"]]
+    rows = [["", "hosts", "calls", "bytes", "signs of life", "process 0: calls", "bytes"]]
     for hosts in (2, 4, 8) if args.scale >= 1 else (2, 4):
         with tempfile.TemporaryDirectory(dir=args.directory) as folder:
             leader, *others = in_job("coordination", folder, hosts=hosts)
@@ -85,7 +89,38 @@ def coordination(args: argparse.Namespace) -> None:
             most = [max(other[name][kind] for other in others) for kind in counts]
             rows.append([name, hosts, *most, counts["calls"], counts["bytes"]])
     rows[1:] = sorted(rows[1:], key=lambda row: row[0], reverse=True)
-    show("Coordination for 100 arrays: the most of any host but process 0. Polls follow the clock.", rows)
+    show("Coordination for 100 arrays: the most of any host but process 0.", rows)
+
+
+def waiting(args: argparse.Namespace) -> None:
+    hosts, seconds = max(2, round(1000 * args.scale)), 160 * args.scale
+    rows = [["", "seconds", "requests", "CPU seconds", "memory added"]]
+    for name, cost in in_fresh_process(coordinator.measure, hosts, seconds).items():
+        memory = format_bytes(max(0, cost.memory_bytes))
+        rows.append([name, f"{cost.seconds:.1f}", f"{cost.requests:,}", f"{cost.cpu_seconds:.2f}", memory])
+    show(f"The coordination service, with {hosts:,} clients that are threads of one process", rows)
+
+
+def encoding(args: argparse.Namespace) -> None:
+    rows = [["a chunk of 4 MiB", "in order", "transposed", "by NumPy's own copy"]]
+    for dtype, shape, axes in (
+        ("float32", (4096, 4096), (1, 0)),
+        ("uint16", (4096, 8192), (1, 0)),
+        ("float32", (1024, 32, 512), (1, 2, 0)),
+    ):
+        shard = np.ones(shape, dtype)
+        turned = np.ascontiguousarray(shard.transpose(axes)).transpose(np.argsort(axes))
+        ways = (
+            (shard, lambda chunk: zarr.encode(chunk, compressed=False)),
+            (turned, lambda chunk: zarr.encode(chunk, compressed=False)),
+            (turned, lambda chunk: zarr.encode(np.ascontiguousarray(chunk), compressed=False)),
+        )
+        times = [
+            statistics.median(timed(functools.partial(encode, chunk)) for chunk in np.split(array, 16))
+            for array, encode in ways
+        ]
+        rows.append([f"{dtype}{list(shape)}", *(f"{1000 * seconds:.2f}" for seconds in times)])
+    show("Encoding; milliseconds", rows)
 
 
 def growth(args: argparse.Namespace) -> None:
@@ -156,7 +191,10 @@ def run(args: argparse.Namespace, **settings: Any) -> Report:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (validation, planning, coordination, growth, memory)}
+    parts = {
+        part.__name__: part
+        for part in (validation, planning, coordination, waiting, encoding, growth, memory)
+    }
     parser = parser_for(__doc__, parts)
     parser.add_argument("--scale", type=float, default=1.0, help="of devices, hosts, bytes and steps (1)")
     parser.add_argument("--repeats", type=int, default=3, help="rounds after the warm-up (3)")

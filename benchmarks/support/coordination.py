@@ -17,13 +17,13 @@ from MaxText.runtime.mesh import create_mesh
 
 
 def count_calls(method: str, tally: collections.Counter[str]) -> None:
-    """Looks that find nothing, and signs of life, follow the clock and not the job: they count as polls."""
+    """Signs of life follow the clock and not the job, so they are counted apart."""
     original = getattr(ServiceBoard, method)
 
     def counted(board: ServiceBoard, key: str, *args: Any, **options: Any) -> Any:
         result = original(board, key, *args, **options)
-        if "pulses" in key or (method in ("peek", "wait") and result is None):
-            tally["polls"] += 1
+        if "pulses" in key:
+            tally["signs of life"] += 1
         else:
             tally["calls"] += 1
             tally["bytes"] += len(key) + len(json.dumps(args[0] if method == "post" else result))
@@ -50,7 +50,7 @@ def main(directory: str) -> None:
             tally.clear()
             operation()
             manager.wait_until_finished()
-            traffic[name] = {kind: tally[kind] for kind in ("calls", "bytes", "polls")}
+            traffic[name] = {kind: tally[kind] for kind in ("calls", "bytes", "signs of life")}
     print(json.dumps(traffic))
 
 
