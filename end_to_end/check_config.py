@@ -18,13 +18,13 @@ def write_for_remote(arguments: list[str], config: pyconfig.Config, file: pathli
     folder = (
         settings["checkpoint_dir"] if settings["checkpoint_dir"].text else settings["base_output_directory"]
     )
-    if config.enable_checkpointing and not folder.text.startswith(("gs://", "/", "file://")):
+    if config.enable_checkpointing and not folder.text.startswith(("gs://", "s3://", "/", "file://")):
         raise UsageError(
             f"{folder} would be on each worker's own disk, and be lost with it. "
-            "Use gs://BUCKET/FOLDER, or the absolute path of a mount that all workers share."
+            "Use a gs:// or s3:// bucket, or the absolute path of a mount that all workers share."
         )
     for output in (settings["metrics_file"], settings["tensorboard_dir"]):
-        if output.text and not output.text.startswith(("gs://", "/", "file://", "~")):
+        if output.text and not output.text.startswith(("gs://", "s3://", "/", "file://", "~")):
             raise UsageError(f"{output} would lie beside the shipped code, which each launch replaces.")
     texts = {key: setting.text for key, setting in settings.items() if not setting.is_default}
     file.write_text(yaml.safe_dump(texts, width=sys.maxsize), encoding="utf-8")

@@ -8,7 +8,7 @@
 #   test_checkpointing.sh OPTIONS [key=value ...]
 #
 #   --hardware NAME           cpu (default), gpu or tpu; see gpu/ and tpu/ for entries with the right defaults
-#   --output FOLDER           a new folder that all hosts share, or gs://...; default: a temporary one
+#   --output FOLDER           a new folder that all hosts share, or one in a bucket; default: a temporary one
 #   --processes N             on this host (default 2); 0 is one that finds its job itself, as on a TPU
 #   --devices-per-process D   default 2
 #   --slices N                default 2; -1 is what the devices report

@@ -1,6 +1,10 @@
 """The short form of the soak; `make soak` is the long one."""
 
+import pytest
+
 from tests.soak import soak
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_few_random_faults_change_nothing(tmp_path):

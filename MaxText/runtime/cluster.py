@@ -1,17 +1,20 @@
 """What the environment says about the job that this process belongs to.
 
-Detection is a pure function of the environment variables. Each cluster manager has one reader, which
+Detection looks at the environment variables, and contacts nothing. Each cluster manager has one reader, which
 returns None when its variables are absent and refuses them when they are incomplete.
 """
 
 import dataclasses
+import pathlib
 import re
 import socket
 from collections.abc import Mapping
 
-from .errors import UsageError
+from .errors import CheckpointError, UsageError
 
 Environment = Mapping[str, str]
+
+_TPU_PORT = "8482"  # JAX's own choice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +139,8 @@ def _from_slurm(env: Environment) -> Membership | None:
 
 def _from_tpu(env: Environment) -> Membership:
     slices = _number(env, "MEGASCALE_NUM_SLICES") if "MEGASCALE_NUM_SLICES" in env else 1
+    if "TPU_PROCESS_ADDRESSES_PATH" in env:
+        return _from_tpu_file(env, slices)
     if hosts := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):
         return Membership("TPU", slices * len(hosts.split(",")))
     alone = "TPU_SKIP_MDS_QUERY" in env or (env.get("TPU_PROCESS_BOUNDS") == "1,1,1" and slices == 1)
@@ -143,10 +148,31 @@ def _from_tpu(env: Environment) -> Membership:
     return Membership("TPU", 1 if alone else None)
 
 
+def _from_tpu_file(env: Environment, slices: int) -> Membership:
+    """GKE may list a slice's processes in a file, which older releases of JAX do not read."""
+    source = "TPU_PROCESS_ADDRESSES_PATH"
+    try:
+        addresses = re.findall(r"[^,\s]+", pathlib.Path(env[source]).read_text(encoding="utf-8"))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the file that {source} names: {error}") from error
+    if not addresses:  # It may yet be written, so this is worth a restart.
+        raise CheckpointError(f"{source} names {env[source]}, which is empty.")
+    rank = _number(env, "TPU_WORKER_ID") + (_number(env, "MEGASCALE_SLICE_ID") if slices > 1 else 0) * len(
+        addresses
+    )
+    if slices > 1:
+        _require(env, "MEGASCALE_NUM_SLICES", "MEGASCALE_COORDINATOR_ADDRESS")
+    host = env.get("MEGASCALE_COORDINATOR_ADDRESS", addresses[0]).partition(":")[0]
+    coordinator = _coordinator({"JAX_COORDINATOR_PORT": _TPU_PORT, **env}, host)
+    return Membership(source, slices * len(addresses), rank, coordinator)
+
+
 def _coordinator(env: Environment, host: str = "", job_number: int = 0) -> str:
     """The address that the user gave, or else `host` with a port that differs from job to job."""
     port = env.get("JAX_COORDINATOR_PORT", 61440 + job_number % 4096)
     address = env.get("JAX_COORDINATOR_ADDRESS", f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    if "JAX_COORDINATOR_PORT" in env and ":" not in address.rpartition("]")[2]:  # as xpk gives them on GPUs
+        address = f"{address}:{port}"
     split_address(address)
     return address
 

@@ -20,4 +20,6 @@ ici_fsdp_parallelism: -1
 # A preemption notice saves too. This bounds what a crash can cost.
 checkpoint_period: 1000
 checkpoint_period_seconds: 600
+# On slow storage, a save that comes due while the last one runs is put off, and training goes on.
+checkpoint_put_off_when_busy: true
 max_num_checkpoints_to_keep: 5

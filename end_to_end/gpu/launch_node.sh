@@ -7,14 +7,15 @@
 #   --gpus N                  default: all that are visible
 #   --nodes N                 default: $NNODES, or 1
 #   --node-rank R             from 0; default: $NODE_RANK, or Slurm's $SLURM_NODEID
-#   --coordinator HOST:PORT   node 0 and a free port on it; default: $JAX_COORDINATOR_IP:$JAX_COORDINATOR_PORT
+#   --coordinator HOST:PORT   node 0 and a free port on it; default: $JAX_COORDINATOR_ADDRESS, or else
+#                             $JAX_COORDINATOR_IP:$JAX_COORDINATOR_PORT
 #   --max-restarts R          restarts after failures and preemption notices (default 20)
 #   --dry-run                 print the command, and do nothing
 #
 # Ctrl-C or SIGTERM saves a checkpoint on all nodes, and stops this one; the others restart and wait for it.
 
 opt_gpus='' opt_nodes=${NNODES:-1} opt_node_rank=${NODE_RANK:-${SLURM_NODEID:-}} opt_max_restarts=20
-opt_coordinator=${JAX_COORDINATOR_IP:+$JAX_COORDINATOR_IP:${JAX_COORDINATOR_PORT:-}}
+opt_coordinator=${JAX_COORDINATOR_ADDRESS:-${JAX_COORDINATOR_IP:+$JAX_COORDINATOR_IP:${JAX_COORDINATOR_PORT:-}}}
 # shellcheck source=../lib.sh
 source "$(dirname "$0")/../lib.sh"
 parse_options "$@"

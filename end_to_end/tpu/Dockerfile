@@ -1,5 +1,5 @@
-# The base image for launch_xpk.sh. xpk adds the current code at each launch, so build this again only when
-# the dependencies change. From the top of the checkout:
+# The image for jobset.yaml, with the code and the configs. It is also the base image for launch_xpk.sh, which
+# adds the current code at each launch. From the top of the checkout:
 #
 #   docker build --platform linux/amd64 -f end_to_end/tpu/Dockerfile -t IMAGE . && docker push IMAGE
 

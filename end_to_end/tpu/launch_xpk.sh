@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the trainer on a GKE cluster through xpk, which adds this checkout to an image of the dependencies.
+# xpk is deprecated; jobset.yaml in this folder needs only kubectl.
 #
 #   launch_xpk.sh [start] OPTIONS CONFIG.yml [key=value ...]   create the workload; xpk prints a link to its log
 #   launch_xpk.sh stop OPTIONS                                 save a checkpoint and delete the workload
@@ -46,10 +47,10 @@ stage_config
 stage_code
 
 # The launcher restarts a failed trainer inside its pod. Only Kubernetes can replace an evicted pod, whose
-# launcher leaves with 75; xpk fails the workload on our other statuses, 1 and 2. `exec` matters: xpk passes
-# SIGTERM to the command's shell and no further.
+# launcher leaves with 75, or one that never came, for which the others time out with 1. xpk fails the workload
+# on status 2. `exec` matters: xpk passes SIGTERM to the command's shell and no further.
 run xpk workload create "${workload[@]}" "--tpu-type=$opt_tpu_type" "--num-slices=$opt_num_slices" \
   "--base-docker-image=$opt_image" "--script-dir=$scratch/code" \
-  "--max-restarts=$opt_max_restarts" --restart-on-exit-codes=75 \
+  "--max-restarts=$opt_max_restarts" --restart-on-exit-codes=1,75 \
   "--termination-grace-period-seconds=$opt_save_seconds" \
   "--command=exec python3 -m MaxText.launch --max-restarts $opt_max_restarts -- run.yml"

@@ -6,9 +6,12 @@ import pytest
 
 from tests.support.processes import REPOSITORY, run_job
 
+pytestmark = pytest.mark.slow
+
 REFERENCE = [(0, "a", 5.0), (1, "b", 4.0), (2, "c", 3.0), (3, "d", 2.0)]
 
 
+@pytest.mark.timeout(0)  # `Cluster.run` bounds silence instead
 def test_the_acceptance_test_passes_on_local_cpu_processes(cluster):
     result = cluster.run("test_checkpointing.sh")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,6 +1,11 @@
+import json
 import signal
 
+import pytest
+
 from tests.support.scripts import AWKWARD, PRINT_RUN_NAME, RESUMED, assert_resumed_without_a_gap, run_names
+
+pytestmark = pytest.mark.slow
 
 SLURM = ["gpu/launch_slurm.sh", "--time=60"]
 TIME_IS_NEARLY_UP, SCANCEL = signal.SIGUSR1, signal.SIGUSR2
@@ -48,3 +53,15 @@ def test_a_node_on_its_own_uses_the_visible_gpus(cluster):
     cluster.env["CUDA_VISIBLE_DEVICES"] = "2,5,7"
     result = cluster.run("gpu/launch_node.sh", "quickstart.yml")
     assert (result.returncode, result.stdout.count("one of 3")) == (0, 3)
+
+
+@pytest.mark.timeout(0)  # `Cluster.run` bounds silence instead
+def test_the_gpu_check_passes_in_its_small_form_and_writes_its_figures(cluster):
+    result = cluster.run("gpu/check.sh", "--size=small", f"--folder={cluster.folder}")
+    assert result.returncode == 0, result.stdout + result.stderr
+    parts = json.loads((cluster.folder / "gpu_check.json").read_text())["parts"]
+    assert {name: part["passed"] for name, part in parts.items()} == dict.fromkeys(
+        ["leaves", "resume", "attention", "speed"], True
+    )
+    assert parts["speed"]["figures"]["stock Orbax"]["restore"]["seconds"] > 0
+    assert not list(cluster.folder.glob("maxtext-check-*"))

@@ -8,6 +8,8 @@ from MaxText import pyconfig
 from tests.support.processes import REPOSITORY
 from tests.support.scripts import AWKWARD
 
+pytestmark = pytest.mark.slow
+
 GCLOUD = "tpu/launch_gcloud.sh --tpu pod --zone z"
 XPK = "tpu/launch_xpk.sh --cluster c --workload w --tpu-type v5litepod-16 --image i"
 NODE = "gpu/launch_node.sh --gpus 2"
@@ -32,6 +34,16 @@ def test_help_describes_the_options(cluster, script):
     ("command", "expected"),
     [
         (f"{GCLOUD} {RUN}", "gcloud compute tpus tpu-vm ssh pod --worker=all --zone=z --command="),
+        (
+            f"{GCLOUD} create --tpu-type v4-8 --runtime-version v",
+            "tpu-vm create pod --zone=z --accelerator-type=v4-8 --autocheckpoint-enabled --version=v",
+        ),
+        (
+            "tpu/launch_gcloud.sh create --queued-resource q --zone z --tpu-type t --runtime-version v "
+            "--num-slices 2",
+            "queued-resources create q --zone=z --accelerator-type=t --autocheckpoint-enabled "
+            "--runtime-version=v --node-count=2",
+        ),
         (f"{XPK} {RUN}", "# run.yml: base_output_directory: gs://b\n"),
         ("tpu/launch_xpk.sh stop --cluster c --workload w", "xpk workload delete --cluster=c --workload=w"),
         (

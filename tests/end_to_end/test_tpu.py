@@ -2,6 +2,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 from tests.support.scripts import (
     AWKWARD,
     PRINT_RUN_NAME,
@@ -10,6 +12,8 @@ from tests.support.scripts import (
     run_names,
     wait_for_text,
 )
+
+pytestmark = pytest.mark.slow
 
 XPK = ["tpu/launch_xpk.sh", "--cluster=c", "--workload=w", "--tpu-type=v5litepod-4", "--image=i"]
 
@@ -84,6 +88,12 @@ def test_an_evicted_pod_saves_and_its_replacement_resumes(cluster):
         (result,) = job.wait()
     assert result.returncode == 75
     assert_resumed_without_a_gap(cluster, result.stdout)
+
+
+def test_pods_whose_launchers_give_up_as_after_a_time_out_while_joining_are_replaced(cluster):
+    cluster.use_trainer("sys.exit(1 if launch < 2 else 0)")
+    result = cluster.run(*XPK, "--max-restarts=1", "quickstart.yml", f"checkpoint_dir={cluster.folder}/c")
+    assert (result.returncode, result.stdout.count("The JobSet restarts.")) == (0, 1)
 
 
 def test_awkward_values_reach_every_pod_and_status_2_fails_the_workload(cluster):

@@ -1,10 +1,16 @@
 import pytest
 
 from MaxText.runtime.cluster import Membership, detect, process_environment
-from MaxText.runtime.errors import UsageError
+from MaxText.runtime.errors import CheckpointError, UsageError
 
 JAX = {"JAX_COORDINATOR_ADDRESS": "head:1234", "JAX_NUM_PROCESSES": "4", "JAX_PROCESS_ID": "3"}
 NODES = {"JAX_COORDINATOR_IP": "10.0.0.2", "JAX_COORDINATOR_PORT": "6002", "NNODES": "2", "NODE_RANK": "1"}
+XPK = {
+    "JAX_COORDINATOR_ADDRESS": "job-0-0.job",
+    "JAX_COORDINATOR_PORT": "6002",
+    "NNODES": "2",
+    "NODE_RANK": "1",
+}
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = BATCH_SCRIPT | {
     "SLURM_STEP_ID": "0",
@@ -52,6 +58,9 @@ def test_a_process_on_its_own_has_nothing_to_join(env):
         (JAX, Membership("JAX_NUM_PROCESSES", 4, 3, "head:1234")),
         (NODES, Membership("NNODES", 2, 1, "10.0.0.2:6002")),
         (NODES | {"JAX_COORDINATOR_IP": "fd00::2"}, Membership("NNODES", 2, 1, "[fd00::2]:6002")),
+        (XPK, Membership("NNODES", 2, 1, "job-0-0.job:6002")),
+        (XPK | {"JAX_COORDINATOR_ADDRESS": "[fd00::2]"}, Membership("NNODES", 2, 1, "[fd00::2]:6002")),
+        (XPK | {"JAX_COORDINATOR_ADDRESS": "a:1"}, Membership("NNODES", 2, 1, "a:1")),
         (SRUN, Membership("Slurm", 16, 11, "gpu07:61447", local_device=3)),
         (SRUN | {"JAX_COORDINATOR_PORT": "99"}, Membership("Slurm", 16, 11, "gpu07:99", local_device=3)),
         (MPI_4, Membership("Open MPI", 4, 3, "10.0.0.2:61445", local_device=1)),
@@ -115,6 +124,18 @@ def test_a_task_that_has_a_node_or_its_gpus_to_itself_uses_all_that_it_sees(chan
 )
 def test_a_tpu_host_joins_its_pod_unless_it_is_known_to_be_alone(env, membership):
     assert detect(env, has_tpu=True) == membership
+
+
+def test_a_gke_pod_that_is_described_by_a_file(tmp_path):
+    file, source = tmp_path / "addresses", "TPU_PROCESS_ADDRESSES_PATH"
+    env = {source: str(file), "TPU_WORKER_ID": "1", "TPU_WORKER_HOSTNAMES": "localhost"}
+    with pytest.raises(CheckpointError, match="Cannot read the file") as refusal:
+        detect(env, has_tpu=True)
+    assert refusal.value.exit_status == 1
+    file.write_text("a:8471,b:8471,c:8471\n")
+    assert detect(env, has_tpu=True) == Membership(source, 3, 1, "a:8482")
+    env |= {"MEGASCALE_NUM_SLICES": "4", "MEGASCALE_SLICE_ID": "2", "MEGASCALE_COORDINATOR_ADDRESS": "z:8080"}
+    assert detect(env, has_tpu=True) == Membership(source, 12, 7, "z:8482")
 
 
 @pytest.mark.parametrize(("env", "name"), [(env, name) for env in (JAX, NODES) for name in env])

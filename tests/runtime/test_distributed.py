@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from MaxText.runtime.distributed import expected_process_count, initialize_distributed
@@ -49,14 +50,17 @@ def joined():
     return [json.loads(result.stdout.splitlines()[-1]) for result in results]
 
 
+@pytest.mark.slow
 def test_processes_join_once_however_often_they_are_asked_to(joined):
     assert [(facts["process"], facts["devices"]) for facts in joined] == [(0, 6), (1, 6)]
 
 
+@pytest.mark.slow
 def test_a_loopback_coordinator_listens_only_on_loopback(joined):
     assert {address.removeprefix("::ffff:") for address in joined[0]["listening"]} == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_joining_leaves_the_programs_own_sigterm_handler_in_place(joined):
     assert joined[0]["signalled"]
 
@@ -67,6 +71,7 @@ def test_a_single_process_opens_no_socket(monkeypatch):
     assert expected_process_count() == 1
 
 
+@pytest.mark.slow
 def test_an_unreachable_coordinator_is_an_error_and_not_an_abort():
     address = f"127.0.0.1:{free_port()}"
     env = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "1"}
@@ -79,12 +84,26 @@ def test_an_unreachable_coordinator_is_an_error_and_not_an_abort():
     assert "has failed once" in second
 
 
+@pytest.mark.slow
 def test_a_coordinator_whose_peers_never_come_says_so():
     address = f"127.0.0.1:{free_port()}"
     env = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "0"}
     (result,) = run_job(["-c", JOIN, 3], env=env)
     assert result.returncode == 1
     assert f"Not all 2 processes (the count is from JAX_NUM_PROCESSES) joined at {address}" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("host", "given", "used"), [("127.0.0.1", None, 20), ("head", None, 100), ("head", 7, 7)]
+)
+def test_the_heartbeat_is_short_only_on_one_machine(monkeypatch, host, given, used):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    describe_job(monkeypatch, 1)
+    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", f"{host}:1")
+    monkeypatch.setenv("JAX_PROCESS_ID", "1")
+    initialize_distributed(heartbeat_timeout_seconds=given)
+    assert [options["heartbeat_timeout_seconds"] for options in calls] == [used]
 
 
 def test_a_port_that_another_job_holds_is_refused(monkeypatch):

@@ -14,6 +14,8 @@ from tests.support.bucket import free_port
 from tests.support.checkout import copy_checkout
 from tests.support.processes import QUICK, REPOSITORY, Job
 
+_SILENCE_SECONDS = 600
+
 AWKWARD = """run_name=it's a "run" $(touch hacked) `touch hacked` $HOME $$ {x} #1: é;&"""
 
 # A stand-in trainer that reports the run name that reached it.
@@ -70,7 +72,14 @@ class Cluster:
         return Job(command, env=self.env, cwd=self.folder)
 
     def run(self, script, *arguments):
+        """A script may take as long as the machine needs, so long as it goes on printing."""
         with self.start(script, *arguments) as job:
+            said, since = "", time.monotonic()
+            while job.processes[0].poll() is None:
+                if (transcript := job.transcript()) != said:
+                    said, since = transcript, time.monotonic()
+                assert time.monotonic() - since < _SILENCE_SECONDS, f"The script has fallen silent.\n{said}"
+                time.sleep(0.05)
             return job.wait()[0]
 
     def trained_steps(self):
