@@ -102,7 +102,19 @@ def waiting(args: argparse.Namespace) -> None:
 
 
 def encoding(args: argparse.Namespace) -> None:
-    rows = [["a chunk of 4 MiB", "in order", "transposed", "by NumPy's own copy"]]
+    def save(shard: np.ndarray) -> float:
+        with tempfile.TemporaryDirectory(dir=args.directory) as folder:
+            return timed(lambda: checkpointing.save(f"{folder}/saved", dict.fromkeys("abcd", shard)))
+
+    rows = [
+        [
+            "a chunk of 4 MiB",
+            "in order",
+            "transposed",
+            "by NumPy's own copy",
+            "a whole save, transposed / not",
+        ]
+    ]
     for dtype, shape, axes in (
         ("float32", (4096, 4096), (1, 0)),
         ("uint16", (4096, 8192), (1, 0)),
@@ -119,7 +131,9 @@ def encoding(args: argparse.Namespace) -> None:
             statistics.median(timed(functools.partial(encode, chunk)) for chunk in np.split(array, 16))
             for array, encode in ways
         ]
-        rows.append([f"{dtype}{list(shape)}", *(f"{1000 * seconds:.2f}" for seconds in times)])
+        saves = [[save(turned), save(shard)] for _ in range(args.repeats + 1)]
+        ratio = np.divide(*np.median(saves[1:], axis=0))
+        rows.append([f"{dtype}{list(shape)}", *(f"{1000 * x:.2f}" for x in times), f"{ratio:.2f}"])
     show("Encoding; milliseconds", rows)
 
 
