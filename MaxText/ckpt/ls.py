@@ -22,19 +22,21 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json({"run": folder, "writer": writer, "steps": [vars(step) for step in steps]})
         return 0
+    shares = any(step.added_bytes != step.bytes for step in steps)
     rows = [
         (
             step.step,
             step.state,
             format_bytes(step.bytes),
+            *[format_bytes(step.added_bytes)] * shares,
             "-" if step.time is None else format_age(time.time() - step.time),
             "-" if step.loss is None else f"{step.loss:.4f}",
             f"{'pinned' * step.pinned} {step.note}".strip(),
         )
         for step in steps
     ]
-    header = ("step", "state", "size", "age", "loss", "")
-    say(*table([header, *rows], "><>>>") if rows else [f"{folder} has no steps yet."])
+    header = ("step", "state", "size", *["adds"] * shares, "age", "loss", "")
+    say(*table([header, *rows], "><>>>" + ">" * shares) if rows else [f"{folder} has no steps yet."])
     if writer:
         say(f"A job is writing here: {writer}.")
     return 0

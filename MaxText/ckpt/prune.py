@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         print_json({"run": folder, "dry_run": args.dry_run, "deleted": deleted, "kept": kept})
     elif doomed:
         verb = "Would delete" if args.dry_run else "Deleted"
-        say(f"{verb} {count(len(doomed), 'folder')} of {format_bytes(total)}.")
+        say(f"{verb} {count(len(doomed), 'folder')}, which frees {format_bytes(total)}.")
     else:
         say(f"There is nothing to delete in {folder}.")
     return 0

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from ..checkpointing.directory import lease, listing, pins
+from ..checkpointing.directory import lease, listing, pins, space
 from ..checkpointing.directory.listing import State, StepFolder
 from ..checkpointing.directory.step_info import StepInfo, read_info
 from ..checkpointing.tiers import retention
@@ -19,6 +19,8 @@ class StepSummary:
     """good, damaged, unfinished or set aside. "good" is committed, with sound metadata; no array is read."""
     path: Location
     bytes: int
+    added_bytes: int
+    """Without the files that it shares with a step listed before it."""
     time: float | None
     loss: float | None
     pinned: bool
@@ -44,11 +46,13 @@ def find_job(path: str) -> Location:
 
 def summarize(run: Location) -> list[StepSummary]:
     folders = [folder for folder in listing.scan(run) if folder.state is not State.OTHER]
-    return for_each(folders + listing.scan_set_aside(run), _summarize)
+    folders += listing.scan_set_aside(run)
+    spaces = space.taken_by([folder.location for folder in folders])
+    return for_each(zip(folders, spaces, strict=True), lambda pair: _summarize(*pair))
 
 
-def _summarize(folder: StepFolder) -> StepSummary:
-    location, files = folder.location, folder.location.files()
+def _summarize(folder: StepFolder, taken: space.Space) -> StepSummary:
+    location = folder.location
     state = "good" if folder.state is State.COMMITTED else str(folder.state)
     note = "" if location.name == str(folder.step) else location.name
     info = StepInfo()
@@ -63,6 +67,4 @@ def _summarize(folder: StepFolder) -> StepSummary:
         note = f"{note} written by Orbax or MaxText".lstrip()
     loss = retention.score(info.metrics, "loss")
     loss = loss if loss is not None and math.isfinite(loss) else None
-    return StepSummary(
-        folder.step, state, location, sum(files.values()), info.time, loss, pins.FILE in files, note
-    )
+    return StepSummary(folder.step, state, location, *taken, info.time, loss, pins.is_pinned(location), note)

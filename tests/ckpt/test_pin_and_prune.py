@@ -95,6 +95,20 @@ def test_prune_keeps_pinned_and_foreign_steps_and_a_running_jobs_save(tmp_path):
     assert listed(run) == [(10, "good"), (20, "set aside")]
 
 
+def test_files_that_steps_share_count_once(tmp_path):
+    run = rewound(tmp_path)
+    (run / "1/shared").write_bytes(bytes(2**20))
+    (run / "1/own").write_bytes(bytes(2**20))
+    second, third = sorted(run.glob("set_aside/*.rewound.*"))
+    (second / "shared").hardlink_to(run / "1/shared")
+    (second / "theirs").write_bytes(bytes(2**22))
+    (third / "theirs").hardlink_to(second / "theirs")
+    steps = ckpt_json("ls", run)["steps"]
+    assert [(x["bytes"] >> 20, x["added_bytes"] >> 20) for x in steps] == [(2, 2), (5, 4), (4, 0)]
+    assert ckpt("ls", run).stdout.split()[:5] == ["step", "state", "size", "adds", "age"]
+    assert [x["bytes"] >> 20 for x in ckpt_json("prune", run)["deleted"]] == [4, 0]
+
+
 def test_prune_keeps_the_last_copies_of_a_run(tmp_path):
     shutil.rmtree(rewound(tmp_path) / "1")
     assert ckpt_json("prune", tmp_path)["deleted"] == []

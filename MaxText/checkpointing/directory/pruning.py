@@ -9,7 +9,7 @@ from ...runtime.errors import CheckpointError
 from ...runtime.storage import Location
 from ..format import manifest
 from ..format.orbax_metadata import MARKER, STEP_METADATA
-from . import commit, finding, lease, listing, pins
+from . import commit, finding, lease, listing, pins, space
 from .listing import NOTE, OUR_TEMPORARY, State, StepFolder
 
 
@@ -19,6 +19,7 @@ class Spare:
 
     folder: StepFolder
     nbytes: int
+    """Without the files that it shares with a step that stays, or with a spare before it."""
     kept_because: str | None
 
 
@@ -32,10 +33,10 @@ class Pruning:
         self._has_steps = bool(listing.committed(folders))
         launch = lease.newest_launch(run)  # after the listing, or a new job's first save would be in it
         self._is_busy = bool(launch and launch.is_alive)
-        self.spares = for_each(found, self._judge)
-
-    def _judge(self, folder: StepFolder) -> Spare:
-        return Spare(folder, sum(folder.location.files().values()), self._reason_to_keep(folder))
+        reasons = dict(zip(found, for_each(found, self._reason_to_keep), strict=True))
+        staying_first = [*listing.committed(folders).values(), *sorted(found, key=lambda x: not reasons[x])]
+        taken = dict(zip(staying_first, space.taken_by([x.location for x in staying_first]), strict=True))
+        self.spares = [Spare(folder, taken[folder].added, reasons[folder]) for folder in found]
 
     def _reason_to_keep(self, folder: StepFolder) -> str | None:
         location = folder.location

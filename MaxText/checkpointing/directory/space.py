@@ -1,0 +1,34 @@
+"""How much storage steps take, given that some share files by hard links."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from ...runtime.bounded_io import for_each
+from ...runtime.storage import Location
+
+
+class Space(NamedTuple):
+    size: int
+    added: int
+    """Without the files that an earlier folder holds too."""
+
+
+def taken_by(folders: Sequence[Location]) -> list[Space]:
+    """For each folder, in that order."""
+    seen: set[Hashable] = set()
+    spaces = []
+    for files in for_each(folders, _files):
+        spaces.append(
+            Space(sum(files.values()), sum(size for file, size in files.items() if file not in seen))
+        )
+        seen |= files.keys()
+    return spaces
+
+
+def _files(folder: Location) -> dict[Hashable, int]:
+    sizes = {}
+    for name, size in folder.files().items():
+        with contextlib.suppress(FileNotFoundError):  # a running job has just deleted it
+            sizes[(folder / name).file_id()] = size
+    return sizes
