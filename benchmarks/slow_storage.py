@@ -1,25 +1,34 @@
-"""Checkpoints on a slow bucket: python -m benchmarks.slow_storage [limits] [pause] [model] [--scale 0.1]
+"""Checkpoints on a slow bucket: python -m benchmarks.slow_storage [limits] [streams] [pause] [model]
 
-limits  the stand-in bucket alone, to show that its settings are what holds a client back
-pause   the training pause, against the latency and the number of arrays
-model   SmolLM2-135M with Adam on 4 hosts in 2 slices: requests beside Orbax, striped against direct
+limits   the stand-in bucket alone, to show that its settings are what holds a client back
+streams  4 GiB on a bucket that limits each stream, against as many plain uploads and downloads
+pause    the training pause, against the latency and the number of arrays
+model    SmolLM2-135M with Adam on 4 hosts in 2 slices: requests beside Orbax, striped against direct
 
 Requests and bytes are counted by the bucket, listings and small files included. Needs `unshare` and `ip`.
 """
 
 import argparse
 import concurrent.futures
+import functools
 import http.client
 import math
+import multiprocessing
 import statistics
 import time
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from benchmarks.support.command import parser_for, show
 from benchmarks.support.slow_bucket import SlowBucket, isolate, slow_bucket
+from MaxText import checkpointing
 from MaxText.ckpt.bench import Settings, measure
 from MaxText.ckpt.bench.report import OURS, Operation, Report, Result
 from MaxText.ckpt.bench.settings import MODES
 from MaxText.runtime.log import format_bytes
+from MaxText.runtime.storage import locate
 from tests.support.bucket import BUCKET
 
 MIB = 2**20
@@ -36,23 +45,72 @@ def limits(args: argparse.Namespace) -> None:
     show("The bucket alone", rows, names=0)
 
 
+def _call(port: int, method: str, path: str, body: bytes = b"", **headers: str) -> float:
+    started, connection = time.perf_counter(), http.client.HTTPConnection("127.0.0.1", port)
+    connection.request(method, path, body, headers)
+    connection.getresponse().read()
+    connection.close()
+    return time.perf_counter() - started
+
+
+def _upload(port: int, name: object, data: bytes) -> float:
+    return _call(port, "POST", f"/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name={name}", data)
+
+
+def _download(port: int, name: object, nbytes: int) -> float:
+    return _call(port, "GET", f"/storage/v1/b/{BUCKET}/o/{name}?alt=media", Range=f"bytes=0-{nbytes - 1}")
+
+
 def _probe(bucket: SlowBucket) -> tuple[float, float]:
-    def call(method: str, path: str, body: bytes = b"", **headers: str) -> float:
-        started, connection = time.perf_counter(), http.client.HTTPConnection("127.0.0.1", bucket.server_port)
-        connection.request(method, path, body, headers)
-        connection.getresponse().read()
-        connection.close()
-        return time.perf_counter() - started
-
-    def read(nbytes: int) -> float:
-        return call("GET", f"/storage/v1/b/{BUCKET}/o/probe?alt=media", Range=f"bytes=0-{nbytes - 1}")
-
-    call("POST", f"/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name=probe", bytes(16 * MIB))
+    read = functools.partial(_download, bucket.server_port, "probe")
+    _upload(bucket.server_port, "probe", bytes(16 * MIB))
     small = statistics.median(read(1) for _ in range(9))
     started = time.perf_counter()
     with concurrent.futures.ThreadPoolExecutor(16) as pool:
         list(pool.map(read, [4 * MIB] * 64))
     return small, 4 * 64 / (time.perf_counter() - started)
+
+
+def streams(args: argparse.Namespace) -> None:
+    count = locate(SlowBucket.url).capabilities.write_streams
+    nbytes = int(args.scale * 4096 / count) * MIB  # a stream
+    with (
+        slow_bucket(args.latency / 1000, math.inf, args.stream * MIB) as bucket,
+        concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
+    ):
+        plain = client.submit(_plain_seconds, bucket.server_port, count, nbytes).result()
+        ours = client.submit(_our_seconds, count, nbytes).result()
+    total = count * nbytes / MIB
+    rows = [["", "plain, MiB/s", "ours, MiB/s", "share"]] + [
+        [name, f"{total / floor:.0f}", f"{total / seconds:.0f}", f"{floor / seconds:.0%}"]
+        for name, floor, seconds in zip(("first save", "first restore"), plain, ours, strict=True)
+    ]
+    show(f"{total:,.0f} MiB on {count} streams of {args.stream:g} MiB/s, at {args.latency:g} ms", rows)
+
+
+def _plain_seconds(port: int, count: int, nbytes: int) -> list[float]:
+    """One object a stream, with no checksum, listing or commit."""
+    data, times = bytes(nbytes), [time.perf_counter()]
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        for move in (lambda name: _upload(port, name, data), lambda name: _download(port, name, nbytes)):
+            list(pool.map(move, range(count)))
+            times.append(time.perf_counter())
+        list(pool.map(lambda name: _call(port, "DELETE", f"/storage/v1/b/{BUCKET}/o/{name}"), range(count)))
+    return np.diff(times).tolist()
+
+
+def _our_seconds(count: int, nbytes: int) -> list[float]:
+    state = {str(number): jnp.full(nbytes // 4, number, jnp.int32) for number in range(count)}
+    template = jax.eval_shape(lambda: state)
+    with checkpointing.CheckpointManager(f"{SlowBucket.url}/run") as manager:
+        times = [time.perf_counter()]
+        manager.save(0, state)
+        manager.wait_until_finished()
+        times.append(time.perf_counter())
+        state.clear()
+        jax.block_until_ready(manager.restore(template).state)
+        times.append(time.perf_counter())
+    return np.diff(times).tolist()
 
 
 def pause(args: argparse.Namespace) -> None:
@@ -115,11 +173,12 @@ def _traffic(bucket: SlowBucket, report: Report, result: Result) -> tuple[str, s
 
 
 def main() -> None:
-    parts = {"limits": limits, "pause": pause, "model": model}
+    parts = {"limits": limits, "streams": streams, "pause": pause, "model": model}
     parser = parser_for(__doc__, parts)
     parser.add_argument("--scale", type=float, default=1.0, help="of the states (1)")
     parser.add_argument("--latency", type=float, default=50, help="milliseconds a request (50)")
     parser.add_argument("--bandwidth", type=float, default=100, help="MiB/s for all hosts together (100)")
+    parser.add_argument("--stream", type=float, default=4, help="MiB/s for each stream, in `streams` (4)")
     parser.add_argument("--repeats", type=int, default=1, help="rounds after the warm-up (1)")
     args = parser.parse_args()
     isolate("benchmarks.slow_storage")

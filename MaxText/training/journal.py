@@ -10,18 +10,23 @@ from ..runtime.storage import Location
 
 _LEAST_REST_SECONDS = 1.0  # a bucket takes one write a second to an object
 _REST_FACTOR = 10
+_MOST_LAG_SECONDS = 30.0
+_GROWTH = 1 / 4
 
 
 class Journal:
-    """On a disk each entry is written at once, and synced soon. An object cannot be appended to, so it is
-    uploaded whole, the less often the longer that takes. Storage that fails or hangs costs a warning."""
+    """On a disk each entry is written at once, and synced soon. Storage that fails or hangs costs a warning.
+
+    In a bucket each addition makes a new object, so entries are gathered until they add a quarter to the
+    file, or for half a minute.
+    """
 
     def __init__(self, location: Location, contents: bytes) -> None:
         """Replaces the file, so that a superseded job that still has it open no longer reaches it."""
         location.write_bytes(contents)
         self.location = location
         self._file = open(location.path, "ab", buffering=0) if location.capabilities.file_system else None  # noqa: SIM115
-        self._uploaded = b"" if self._file else contents
+        self._size = len(contents)  # of what is durable
         self._pending: list[bytes] = []
         self._written = 0  # of the pending entries, to the file
         self._wake = threading.Event()
@@ -49,7 +54,7 @@ class Journal:
             logger.warning("Writing the last of %s made no progress for %g s.", self.location, timeout)
 
     def _keep_up(self) -> None:
-        due, closing = time.monotonic() + _LEAST_REST_SECONDS, False
+        last, rest, closing = time.monotonic(), _LEAST_REST_SECONDS, False
         while not closing:
             self._wake.wait(_LEAST_REST_SECONDS)
             self._wake.clear()
@@ -58,22 +63,42 @@ class Journal:
                 if self._file:
                     self._file.write(b"".join(entries[self._written :]))
                     self._written = len(entries)
-                if entries and (closing or started > due):
+                if entries and (closing or (started - last > rest and self._is_due(entries, started - last))):
+                    last = started
                     self._make_durable(entries)
-                    due = started + max(_LEAST_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
+                    rest = max(_LEAST_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
             except OSError as error:
-                if not self._warned:
-                    logger.warning("Could not write to %s: %s", self.location, error)
-                self._warned = True
+                self._warn(error)
         if self._file:
             self._file.close()
+
+    def _is_due(self, entries: list[bytes], lag: float) -> bool:
+        return bool(self._file) or lag > _MOST_LAG_SECONDS or sum(map(len, entries)) >= _GROWTH * self._size
 
     def _make_durable(self, entries: list[bytes]) -> None:
         if self._file:
             os.fsync(self._file.fileno())
         else:
-            contents = b"".join([self._uploaded, *entries])
-            self.location.write_bytes(contents)
-            self._uploaded = contents
+            self._upload(b"".join(entries))
         del self._pending[: len(entries)]
         self._written = 0
+
+    def _upload(self, data: bytes) -> None:
+        try:
+            landed = self.location.size() - self._size  # a try that seemed to fail may have succeeded
+        except FileNotFoundError:
+            landed = -1
+        if not 0 <= landed <= len(data) or (landed and not self._ends_with(data[:landed])):
+            self._warn("someone else has replaced or removed it, so it is left alone.")
+            return
+        if landed < len(data):
+            self.location.append(data[landed:])
+        self._size += len(data)
+
+    def _ends_with(self, data: bytes) -> bool:
+        return self.location.read_range(self._size, len(data)) == data
+
+    def _warn(self, problem: object) -> None:
+        if not self._warned:
+            logger.warning("Could not write to %s: %s", self.location, problem)
+        self._warned = True

@@ -1,4 +1,4 @@
-"""A bucket on loopback with a latency for each request, a limit on the total bandwidth, and a log.
+"""A bucket on loopback with a latency for each request, limits on each stream and on all, and a log.
 
 The tests' emulator serves one request at a time, so behind a proxy it would be the thing measured. This
 stand-in has a thread for each connection, keeps objects in memory, and speaks as much of Cloud Storage's JSON
@@ -20,7 +20,7 @@ import tempfile
 import threading
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tests.support.bucket import BUCKET, emulator_environment
@@ -33,6 +33,8 @@ class Request(NamedTuple):
     arrived: float
     nbytes: int
     """Of both bodies."""
+    method: str
+    url: str
 
 
 class _Object(NamedTuple):
@@ -61,9 +63,9 @@ def isolate(module: str) -> None:
 
 
 @contextlib.contextmanager
-def slow_bucket(latency: float, bandwidth: float) -> Iterator["SlowBucket"]:
+def slow_bucket(latency: float, bandwidth: float, stream: float = math.inf) -> Iterator["SlowBucket"]:
     """Serves for the length of the block, and points this process's children at it."""
-    with SlowBucket(latency, bandwidth) as bucket, tempfile.TemporaryDirectory() as no_credentials:
+    with SlowBucket(latency, bandwidth, stream) as bucket, tempfile.TemporaryDirectory() as no_credentials:
         os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
         os.environ.update(emulator_environment(bucket.server_port, no_credentials))
         threading.Thread(target=bucket.serve_forever, daemon=True).start()
@@ -74,14 +76,19 @@ def slow_bucket(latency: float, bandwidth: float) -> Iterator["SlowBucket"]:
 
 
 class SlowBucket(http.server.ThreadingHTTPServer):
-    """`latency` is in seconds, and `bandwidth` in bytes a second for all clients and both directions."""
+    """`latency` is in seconds. `bandwidth` is in bytes a second for all clients and both directions, and
+    `stream` for one request."""
 
     request_queue_size = 1024
     url = f"gs://{BUCKET}"
 
-    def __init__(self, latency: float, bandwidth: float) -> None:
+    def __init__(self, latency: float, bandwidth: float, stream: float) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.latency, self.bandwidth = latency, bandwidth
+        self.latency, self.bandwidth, self.stream = latency, bandwidth, stream
+        self.settings: dict[str, Any] = {}
+        """The bucket's own, such as "softDeletePolicy"."""
+        self.meddle: Callable[[str, str, int], int | None] = lambda method, url, nbytes: None
+        """Sees each request first. It may hold it up, or return a status to refuse it with."""
         self.log: list[Request] = []
         self._objects: dict[str, _Object] = {}
         self._uploads: dict[str, tuple[dict[str, str], bytearray]] = {}
@@ -92,17 +99,19 @@ class SlowBucket(http.server.ThreadingHTTPServer):
     def requests_between(self, start: float, end: float) -> list[Request]:
         return [request for request in list(self.log) if start <= request.arrived <= end]
 
-    def carry(self, nbytes: int) -> None:
+    def carry(self, nbytes: int, not_before: float) -> None:
         """Waits until the one link that all share has carried these bytes."""
         with self._link:
             done = self._link_free_at = max(self._link_free_at, time.monotonic()) + nbytes / self.bandwidth
-        time.sleep(max(0, done - time.monotonic()))
+        time.sleep(max(0, max(done, not_before) - time.monotonic()))
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # clients are killed on purpose
             super().handle_error(request, client_address)
 
     def answer(self, method: str, url: str, headers: Any, body: bytes) -> _Reply:
+        if status := self.meddle(method, url, len(body)):
+            return _error(status)
         path, _, query_text = url.partition("?")
         query = dict(urllib.parse.parse_qsl(query_text))
         route = re.fullmatch(rf"(/upload|/download)?/storage/v1/b/{BUCKET}(/o)?(?:/(.*))?", path)
@@ -112,9 +121,11 @@ class SlowBucket(http.server.ThreadingHTTPServer):
             if route[1] == "/upload":
                 return self._upload(query, headers, body)
             if not route[2]:
-                return _Reply(200, {"kind": "storage#bucket", "name": BUCKET})
+                return _Reply(200, {"kind": "storage#bucket", "name": BUCKET, **self.settings})
             if not route[3]:
                 return self._list(query)
+            if method == "POST":
+                return self._copy(route[3], query, json.loads(body))
             return self._on_object(method, urllib.parse.unquote(route[3]), query, headers["Range"])
 
     def _on_object(self, method: str, name: str, query: dict[str, str], span: str | None) -> _Reply:
@@ -138,6 +149,17 @@ class SlowBucket(http.server.ThreadingHTTPServer):
             return _error(416)
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
         return _Reply(206, memoryview(data)[start:stop], headers)
+
+    def _copy(self, path: str, query: dict[str, str], request: dict[str, Any]) -> _Reply:
+        first, *_, last = map(urllib.parse.unquote, path.split("/"))
+        target = first if last == "compose" else last
+        sources = [source["name"] for source in request.get("sourceObjects", [{"name": first}])]
+        if not self._objects.keys() >= set(sources):
+            return _error(404)
+        if refusal := self._precondition(target, query):
+            return refusal
+        self._objects[target] = _Object(b"".join(self._objects[x].data for x in sources), next(self._numbers))
+        return _Reply(200, {"done": True, "resource": self._describe(target)})
 
     def _precondition(self, name: str, query: dict[str, str]) -> _Reply | None:
         generation = str(self._objects[name].generation if name in self._objects else 0)
@@ -204,25 +226,26 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _serve(self) -> None:
         arrived, length = time.time(), int(self.headers["Content-Length"] or 0)
-        blocks = []
+        blocks, started = [], time.monotonic()
         for number in range(math.ceil(length / _BLOCK_BYTES)):
             blocks.append(self.rfile.read(min(_BLOCK_BYTES, length - number * _BLOCK_BYTES)))
-            self.server.carry(len(blocks[-1]))
+            self.server.carry(len(blocks[-1]), started + sum(map(len, blocks)) / self.server.stream)
         if sum(map(len, blocks)) < length:
             raise ConnectionResetError  # half an upload must not become an object
         time.sleep(self.server.latency)
         reply = self.server.answer(self.command, self.path, self.headers, b"".join(blocks))
         is_json = isinstance(reply.body, dict)
         body = memoryview(json.dumps(reply.body).encode() if is_json else reply.body)
-        self.server.log.append(Request(arrived, length + len(body)))
+        self.server.log.append(Request(arrived, length + len(body), self.command, self.path))
         self.send_response(reply.status)
         kind = "application/json" if is_json else "application/octet-stream"
         for name, value in (reply.headers | {"Content-Length": len(body), "Content-Type": kind}).items():
             self.send_header(name, str(value))
         self.end_headers()
+        started = time.monotonic()
         for start in range(0, len(body), _BLOCK_BYTES):
             block = body[start : start + _BLOCK_BYTES]
-            self.server.carry(len(block))
+            self.server.carry(len(block), started + (start + len(block)) / self.server.stream)
             self.wfile.write(block)
 
     do_GET = do_POST = do_PUT = do_DELETE = _serve

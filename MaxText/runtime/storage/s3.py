@@ -374,7 +374,8 @@ def _blocks(parts: Iterable[Buffer]) -> Iterator[bytes]:
     """The same bytes, in blocks of `_PART_BYTES` and a shorter last one."""
     held: list[memoryview] = []
     room = _PART_BYTES
-    for view in map(memoryview, parts):
+    for part in parts:
+        view = memoryview(part)
         while len(view) >= room:
             yield b"".join([*held, view[:room]])
             held, view, room = [], view[room:], _PART_BYTES
