@@ -85,14 +85,14 @@ class ChunkTable:
         columns = _WITH_REUSE if all(row.digest for row in rows) else _COLUMNS
         plain = [
             (chunk, crc, _OWN_FILE if file is None else files.setdefault(file, len(files)), *rest)
-            for chunk, crc, file, *rest in sorted(row[: len(columns)] for row in rows)
+            for chunk, crc, file, *rest in sorted(rows)
         ]
-        return cls(np.array(plain, columns), list(files))
+        return cls(_narrowed(np.array(plain, _WITH_REUSE), columns), list(files))
 
     @classmethod
     def joined(cls, tables: Sequence["ChunkTable"]) -> Self:
         parts, files = [], list[str]()
-        columns = min((table._rows.dtype for table in tables), key=len)
+        columns = _WITH_REUSE if all(table._rows.dtype == _WITH_REUSE for table in tables) else _COLUMNS
         for table in tables:
             parts.append(part := _narrowed(table._rows, columns))
             part["file"][part["file"] != _OWN_FILE] += len(files)

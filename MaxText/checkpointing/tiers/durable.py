@@ -24,10 +24,12 @@ from ..format.native import read_manifest
 from ..options import Options
 from ..restoring.step_reader import Request
 from ..saving.draft import Draft
+from ..saving.reuse import Donors
 from ..saving.step_writer import write_step
 from . import keeper, preflight, retention
 from .conventions import Conventions
 from .keeper import Keeper
+from .retention import Candidate
 from .tier import Offer, Source, Tier
 
 
@@ -234,13 +236,34 @@ class DurableTier(DurableSteps, Tier):
             self.record_lineage()
             self._own.prepare(step, sum(leaf.nbytes for leaf in draft.manifest.leaves), progress)
 
-        write_step(channel, self._commit, draft, self._options, self.check_lease, prepare)
+        donors = self._donors(channel, draft) if self._options.checkpoint_reuse_unchanged else None
+        write_step(channel, self._commit, draft, self._options, self.check_lease, prepare, donors)
         self._infos.pop(step, None)
         if channel.is_leader:  # whose metrics are the stored ones
             self._infos[step] = StepInfo(draft.manifest.time, draft.manifest.metrics, ours=True)
         self.steps, self._saved_last = dict(sorted({**self.steps, step: self._name(step)}.items())), step
         self.newest = (step, f"{self.run_id}.{self.launch_id}")
         return True
+
+    def _donors(self, channel: Channel, draft: Draft) -> Donors:
+        """The fallback is the newest step that retention will leave, and the source is the newest other one.
+        So a run that keeps two steps or more has two lines of descent, which share no file."""
+        new = draft.manifest
+
+        def choose(progress: Progress) -> list[str | None]:
+            staying = set(steps := list(self.steps))
+            if self._keep and steps:
+                known = [Candidate(x, True, functools.partial(self.info, x)) for x in steps]
+                known.append(Candidate(new.step, True, lambda: StepInfo(new.time, new.metrics, ours=True)))
+                staying &= set(self._keep(sorted(known)))
+                if steps[-1] not in staying and pins.is_pinned(self.location / self.steps[steps[-1]]):
+                    staying.add(steps[-1])
+            fallback = max(staying, default=-1)
+            source = max(set(steps) - {fallback}, default=-1)
+            return [self.steps.get(source), self.steps.get(fallback)]
+
+        names = channel.lead(f"saving step {new.step}", choose)
+        return Donors(*(self.location / name if name else None for name in names))
 
     def tidy(self, channel: Channel) -> None:
         if not (keep := self._keep):

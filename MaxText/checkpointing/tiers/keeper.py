@@ -37,6 +37,7 @@ class Keeper:
             raise preflight.refusal(run, error) from error
         self._janitor = Janitor(self.lease.check)
         try:
+            (self.lease.scratch / "storage").check_for_run()
             self.renames_folders = (self.lease.scratch / "rename").renames_folders()
         except OSError as error:
             self.lease.release()

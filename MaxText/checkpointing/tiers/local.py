@@ -26,6 +26,7 @@ from ..format.manifest import Manifest
 from ..options import Options
 from ..restoring.step_reader import Request
 from ..saving.draft import Draft
+from ..saving.reuse import Donors
 from ..saving.step_writer import write_files, write_metadata, write_share
 from . import gathering
 from .durable import DurableTier
@@ -81,9 +82,10 @@ class LocalTier(Tier):
 
         def write(progress: Progress) -> str | None:
             try:
-                self._prune(self.complete, new)
+                source, donors = self._donors(new)
+                self._prune(self.complete, new, source)
                 part.remove()
-                receipt = write_share(part, draft, self._options, progress, rank=0)
+                receipt = write_share(part, draft, self._options, progress, rank=0, donors=donors)
                 receipt["files"] |= write_files(part, spare_files, progress)
                 write_metadata(part, draft, [receipt], entries, progress, is_part=True)
             except (CheckpointError, OSError) as error:
@@ -98,6 +100,15 @@ class LocalTier(Tier):
             return False
         self.complete = new
         return True
+
+    def _donors(self, new: Offer) -> tuple[Offer | None, Donors | None]:
+        """This process's newest part, of whichever launch. No local step is the fallback of another."""
+        if not self._options.checkpoint_reuse_unchanged:
+            return None, None
+        suffix = f".part{self._process}"
+        mine = {x: name for name, x in self._parts().items() if name.endswith(suffix) and x != new}
+        source = self.complete if self.complete in mine else max(mine, default=None)
+        return source, Donors(self.location / mine[source] if source else None)
 
     def tidy(self, channel: Channel) -> None:
         channel.run("deleting old local steps", lambda _: self._prune(self.complete))
