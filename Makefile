@@ -2,6 +2,7 @@
 # make test-quick                 lint, and run the tests that start no job or server
 # make test                       lint, and run all the tests
 # make test-maxtext               run Google's MaxText on our checkpoints; needs Linux and Python 3.12
+# make test-oldest                the quick tests, on the oldest releases that setup.py allows
 # make compile-check [ARGS=...]   compile for TPUs and H100s that are not here, and check that the programs fit
 # make soak [ARGS=...]            kill and resume a job over and over
 # make lock                       move the locks to the newest releases; then run make test
@@ -18,14 +19,15 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # The lock holds setuptools too, and a separate build environment would take the newest.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --constraint requirements.lock
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10 -rfEs
-# Google's MaxText and the accelerators' compilers each get an environment of their own.
+# Google's MaxText, the oldest releases and the accelerators' compilers each get an environment of their own.
 MAXTEXT := $(VENV)-maxtext
 # The variable lets pyenv find an interpreter that is installed but not selected.
 MAXTEXT_PYTHON ?= PYENV_VERSION=3.12 python3.12
+OLDEST := $(VENV)-oldest
 COMPILERS := $(VENV)-compilers
 LOCK := $(BIN)/uv pip compile --universal --upgrade --quiet --no-annotate --custom-compile-command 'make lock'
 
-.PHONY: train test-quick test test-maxtext compile-check bytecode seaweedfs lint soak lock setup
+.PHONY: train test-quick test test-maxtext test-oldest compile-check bytecode seaweedfs lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
 # After Ctrl-C the trainer saves and leaves with status 75, which is no error.
@@ -42,6 +44,9 @@ test: lint bytecode seaweedfs
 
 test-maxtext: $(MAXTEXT)/.installed
 	tests/upstream/isolated.sh $(MAXTEXT)/bin/python -m pytest -m '' --durations 5 tests/upstream $(value ARGS)
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest -n 2 -m 'not slow and not optional' $(value ARGS)
 
 compile-check:
 	$(MAKE) setup VENV=$(COMPILERS)
@@ -95,4 +100,13 @@ $(MAXTEXT)/.installed: tests/upstream/requirements.lock setup.py
 	$(MAXTEXT)/bin/python -m pip install --quiet --no-compile --no-deps --requirement tests/upstream/requirements.lock
 	$(MAXTEXT)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	$(MAXTEXT)/bin/python -m compileall -qq -j 0 $(MAXTEXT)/lib || true
+	@touch $@
+
+# The tests' own packages come second, in the newest releases that leave the others as they are.
+$(OLDEST)/.installed: requirements.txt setup.py | $(BIN)/pip
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct --upgrade setup.py \
+	  $(addprefix --extra ,gcs s3 parquet hf sentencepiece bench) --output-file $(OLDEST)/oldest.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --compile-bytecode --constraint $(OLDEST)/oldest.txt --editable '.[dev]'
 	@touch $@

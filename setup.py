@@ -7,15 +7,15 @@ from setuptools import find_packages, setup
 ROOT = pathlib.Path(__file__).parent
 README = ROOT / "README.md"
 
-GCS = ["gcsfs>=2026.12.0"]
-S3 = ["botocore>=1.45.8"]
+GCS = ["gcsfs>=2026.4.0"]
+S3 = ["botocore>=1.36.0"]
 FEATURES = {
     "gcs": GCS,
     "s3": S3,
-    "parquet": ["pyarrow>=27.0.0"],
-    "hf": ["huggingface_hub>=2.8.0", "safetensors>=0.8.0", "tokenizers>=1.0.0"],
-    "sentencepiece": ["sentencepiece>=0.2.3"],
-    "bench": ["matplotlib>=3.11.2"],
+    "parquet": ["pyarrow>=16.0.0"],
+    "hf": ["huggingface_hub>=0.25.0", "safetensors>=0.4.3", "tokenizers>=0.20.0"],
+    "sentencepiece": ["sentencepiece>=0.2.0"],
+    "bench": ["matplotlib>=3.9.0"],
 }
 TESTS = [
     "equinox",

@@ -1,5 +1,6 @@
 """JAX's settings that hold for one thread only, carried to the threads that work on that one's behalf."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -16,7 +17,8 @@ def carrying_settings(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def under_settings(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.enable_x64(x64), jax.default_device(device), jax.set_mesh(None if mesh.empty else mesh):
+        on_mesh = contextlib.nullcontext() if mesh.empty else jax.set_mesh(mesh)
+        with on_mesh, jax.enable_x64(x64), jax.default_device(device):
             return function(*args, **kwargs)
 
     return under_settings
