@@ -10,8 +10,9 @@ from ...runtime.bounded_io import for_each
 from ...runtime.storage import Location
 from ..arrays.checksums import checksum
 from ..arrays.tree import STATE_NAMES
-from ..format import manifest, ocdbt_writer
+from ..format import manifest, ocdbt_writer, old_layouts
 from ..format.orbax_metadata import MARKER, STEP_METADATA, TREE_METADATA
+from ..format.stock_orbax import ARRAY_FILES
 
 SET_ASIDE = "set_aside"
 NOTE = "_UNFINISHED"
@@ -20,12 +21,13 @@ _TEMPORARY = ".orbax-checkpoint-tmp"  # stock Orbax ignores such folders
 OUR_TEMPORARY = f"{_TEMPORARY}-maxtext-"
 
 _USUAL_PREFIX = r"(?i:(?:\w+[_.-])??(?:checkpoint|ckpt|chkpt|step|iter|iteration)[_.=-]?)"
-_NAME = re.compile(rf"({_USUAL_PREFIX}|.+[_-]|)([0-9]+)({re.escape(_TEMPORARY)}.*)?")
+_NAME = re.compile(rf"(|{_USUAL_PREFIX}|.+?[_-])([0-9]+)({re.escape(_TEMPORARY)}.*)?")
 _WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|ckpt|distcp|npz|msgpack|pkl|eqx|h5|index)")
 _NAMED_AS_CHECKPOINT = re.compile(
     rf"{_USUAL_PREFIX}[0-9].*|(?i:checkpoints?|ckpts?|latest|last)(\..*)?|.*[0-9]\.\w+"
 )
-_TREE_FILES = {TREE_METADATA, ocdbt_writer.MANIFEST, "checkpoint", ".zarray", "zarr.json"}
+_FLAX_FILE = re.compile(r".+[_-][0-9]+")
+_TREE_FILES = {TREE_METADATA, ocdbt_writer.MANIFEST, old_layouts.FILE}
 
 
 class State(enum.StrEnum):
@@ -129,10 +131,11 @@ def _state(location: Location, names: list[str]) -> State:
     if location.is_link and not location.exists():
         return State.DANGLING
     if location.is_file():
-        return State.OTHER
+        is_flaxs = _FLAX_FILE.fullmatch(location.name) and old_layouts.is_packed_tree(location)
+        return State.COMMITTED if is_flaxs else State.OTHER
     # Older Orbax leaves no marker on a disk, and so none in a copy of that step in a bucket.
     if _TREE_FILES & set(names) or any(
-        _TREE_FILES & set((location / name).children()) for name in names[:16]
+        (_TREE_FILES | ARRAY_FILES) & set((location / name).children()) for name in names[:16]
     ):
         return State.COMMITTED
     if not location.files():

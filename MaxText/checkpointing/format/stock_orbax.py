@@ -1,46 +1,49 @@
-"""Reading checkpoints that stock Orbax or MaxText wrote: zarr2 or zarr3, with or without OCDBT."""
+"""Reading checkpoints that stock Orbax, MaxText or Flax wrote: which items they have, and of which kind."""
 
-import contextlib
-import dataclasses
 import functools
-import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...runtime import tensorstores
 from ...runtime.bounded_io import for_each
-from ...runtime.errors import DamageError
+from ...runtime.errors import DamageError, UsageError
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..arrays.tiling import Index, box_of, indices
-from ..arrays.tree import STATE, Kind, Leaf, name_problems
-from . import iterator_state, ocdbt_writer, zarr
+from ..arrays.tiling import Index
+from ..arrays.tree import STATE, Leaf
+from . import iterator_state, ocdbt_writer, old_layouts
 from . import orbax_metadata as orbax
-from .checkpoint import Checkpoint, ChunkId, parsing
-from .manifest import Item, ItemKind, check_limits
-from .range_reader import read_small_file, reading
+from .checkpoint import Checkpoint, ChunkId
+from .manifest import Item, ItemKind
+from .old_layouts import LayoutError
+from .range_reader import read_small_file
+from .stock_tree import StockTree, parse
+
+ARRAY_FILES = frozenset({".zarray", "zarr.json"})
+"""A folder with one of these is a single array."""
 
 
 class StockCheckpoint(Checkpoint):
     """Most such checkpoints carry no checksums."""
 
     def __init__(self, location: Location, step: int | None) -> None:
-        """`location` is a step with a folder for each item, or the folder of a tree."""
+        """`location` is a step with a folder for each item, the folder of a tree, or Flax's one file."""
         self.location, self.step, self.manifest = location, step, None
         names = location.children()
-        self._bare = orbax.TREE_METADATA in names
-        self._trees: dict[str, _StockTree] = {}
+        self._bare = _is_tree(location, names) or (not names and location.is_file())
+        self._trees: dict[str, StockTree] = {}
         self._opening = threading.Lock()
         if self._bare:
             self.items = {STATE: Item(ItemKind.TREE)}
             return
         handlers = _handlers(location) if orbax.STEP_METADATA in names else {}
         contents = dict(zip(names, for_each(names, lambda name: (location / name).children()), strict=True))
+        if any(ARRAY_FILES.intersection(inside) for inside in contents.values()):
+            raise LayoutError(location, "it holds arrays, but no file that says which tree they make up")
         self.items = {
-            name: _item(name, contents.get(name, []), handlers.get(name))
+            name: _item(location / name, contents.get(name, []), handlers.get(name))
             for name in (*handlers, *names)
             if name in handlers or contents[name] or name == STATE
         } or {STATE: Item(ItemKind.TREE)}
@@ -51,11 +54,26 @@ class StockCheckpoint(Checkpoint):
     def tree(self, item: str) -> dict[str, Leaf]:
         return self._tree(item).leaves
 
-    def _tree(self, item: str) -> "_StockTree":
+    def _tree(self, item: str) -> StockTree:
         with self._opening:
             if item not in self._trees:
-                self._trees[item] = _StockTree(self.folder(item), item)
+                self._trees[item] = self._finished(StockTree(self.folder(item), item), self.folder(item))
         return self._trees[item]
+
+    def _finished(self, tree: StockTree, folder: Location) -> StockTree:
+        """In a bucket Orbax writes a step in place, and then a marker. Older releases leave none on a disk,
+        so a step without one is either a copy from there, or a save that was cut short."""
+        if folder.capabilities.file_system:
+            return tree
+        signs = [
+            place / name for place in (folder, folder.parent) for name in (orbax.MARKER, orbax.STEP_METADATA)
+        ]
+        if not any(for_each(signs, lambda sign: sign.exists())) and (gaps := tree.absent_chunks(False)):
+            raise UsageError(
+                f"{self.location} has no {orbax.MARKER}, so its save may have been cut short. {gaps} If you "
+                "know that it is whole, put an empty file of that name into it; if not, move it away."
+            )
+        return tree
 
     def read_chunks(
         self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
@@ -101,167 +119,29 @@ class StockCheckpoint(Checkpoint):
         return [doubt for tree in self._trees.values() if (doubt := tree.absent_chunks())]
 
 
-class _StockTree:
-    """TensorStore's zarr drivers decode the chunks."""
-
-    def __init__(self, folder: Location, item: str) -> None:
-        self._folder, self._is_readable = folder, False
-        with parsing("Orbax's metadata"):
-            metadata = self._json(orbax.TREE_METADATA)
-            leaves = [_outline(item, entry) for entry in metadata["tree_metadata"].values()]
-            if problems := name_problems(leaves):
-                raise ValueError(problems[0])
-            stated, self._use_zarr3 = metadata.get("use_ocdbt"), metadata.get("use_zarr3")
-            self._use_ocdbt = (folder / ocdbt_writer.MANIFEST).exists() if stated is None else stated
-            self._omits_zeros = not metadata.get("store_array_data_equal_to_fill_value")
-            self._arrays = self._open_arrays([leaf for leaf in leaves if leaf.has_chunks])
-            leaves = self._complete(leaves)
-            check_limits(leaves)
-        self.leaves = {leaf.name: leaf for leaf in leaves}
-
-    def chunk(self, leaf: Leaf, index: Index) -> Any:
-        return self._arrays[leaf.name][box_of(leaf.shape, leaf.chunk_shape, index)]
-
-    def chunk_key(self, leaf: Leaf, index: Index) -> str:
-        return (
-            zarr.chunk_key(leaf, index)
-            if self._use_zarr3
-            else f"{leaf.name}/{'.'.join(map(str, index)) or 0}"
-        )
-
-    def finish(self, what: str, started: Any, restart: Callable[[], Any]) -> Any:
-        """The result of a TensorStore operation that has begun. Damage must show twice."""
-        first = [started]
-
-        def result() -> Any:
-            with tensorstores.os_errors():
-                return (first.pop() if first else restart()).result()
-
-        try:
-            return reading(what, result)
-        except DamageError:
-            self._require_readable()
-        return reading(what, result)
-
-    def _require_readable(self) -> None:
-        """TensorStore reports a device that has gone as a missing file, so the files are tried without it."""
-
-        def attempt(name: str) -> None:
-            (self._folder / name).forget_cached()
-            (self._folder / name).read_range(0, 1)
-
-        if self._folder.capabilities.file_system and not self._is_readable:
-            with contextlib.suppress(DamageError):  # a link to nowhere
-                reading(str(self._folder), lambda: for_each(self._folder.files(), attempt))
-            self._is_readable = True
-
-    def absent_chunks(self) -> str | None:
-        """Old releases of Orbax do not store a chunk that is all zeros.
-
-        An OCDBT index at least loses no key.
-        """
-        if self._use_ocdbt or not self._omits_zeros:
-            return None
-        present = self._folder.files()
-        arrays = [leaf for leaf in self.leaves.values() if leaf.has_chunks]
-        gaps = [
-            x.label
-            for x in arrays
-            if any(self.chunk_key(x, at) not in present for at in indices(x.chunk_grid))
-        ]
-        if not gaps:
-            return None
-        return (
-            f"Chunks are absent from {', '.join(gaps[:5])}{f' and {len(gaps) - 5} more' * (len(gaps) > 5)}, "
-            "and read as zeros. The Orbax that wrote this left out chunks of zeros, so one that is missing "
-            "because it was lost cannot be told from those."
-        )
-
-    def _json(self, path: str, required: bool = True) -> Any:
-        if not required and not (self._folder / path).exists():
-            return {}
-        return read_small_file(self._folder, path, _parse)
-
-    def _open_arrays(self, leaves: list[Leaf]) -> dict[str, Any]:
-        import tensorstore
-
-        files = self._folder.kvstore_spec()
-        if self._use_ocdbt and leaves:
-            read_small_file(
-                self._folder, ocdbt_writer.MANIFEST, len
-            )  # without it, the store would look empty
-        store = tensorstores.open_store(
-            {"driver": "ocdbt", "base": files} if self._use_ocdbt else files, cached=True
-        )
-        spec = {
-            "driver": "zarr3" if self._use_zarr3 else "zarr",
-            "fill_missing_data_reads": self._omits_zeros,  # if not, a chunk that is absent is lost
-        }
-        openers = [
-            functools.partial(tensorstore.open, spec, kvstore=store / f"{leaf.name}/", open=True, write=False)
-            for leaf in leaves
-        ]
-        opening = zip(leaves, [start() for start in openers], openers, strict=True)
-        return {leaf.name: self.finish(leaf.label, started, start) for leaf, started, start in opening}
-
-    def _complete(self, leaves: list[Leaf]) -> list[Leaf]:
-        strings = self._json(orbax.STRINGS, any(leaf.kind is Kind.STRING for leaf in leaves))
-        shardings = self._json(orbax.SHARDINGS, required=False)
-        entries = self._json(orbax.ARRAY_METADATA, required=False).get("array_metadatas", [])
-        extras = {
-            entry["array_metadata"]["param_name"]: entry["array_metadata"].get("ext_metadata")
-            for entry in entries
-        }
-
-        def complete(leaf: Leaf) -> Leaf:
-            if not leaf.has_chunks:
-                return (
-                    dataclasses.replace(leaf, text=strings[leaf.name]) if leaf.kind is Kind.STRING else leaf
-                )
-            array = self._arrays[leaf.name]
-            spec = json.loads(shardings.get(orbax.encode_name(leaf.name), "{}")).get("partition_spec")
-            return dataclasses.replace(
-                leaf,
-                shape=array.shape,
-                dtype=array.dtype.name,
-                chunk_shape=array.chunk_layout.read_chunk.shape or (),
-                key_impl=(extras.get(leaf.name) or {}).get("random_key_impl"),
-                sharding="" if spec is None else f"P({', '.join(map(repr, spec))})",
-            )
-
-        return [complete(leaf) for leaf in leaves]
-
-
-def _parse(data: bytes) -> Any:
-    with parsing("it"):
-        return json.loads(data)
-
-
 def _handlers(step: Location) -> dict[str, str]:
     """By item. They only help to tell what an item is, so a file that cannot be understood is no damage."""
     try:
-        return dict(read_small_file(step, orbax.STEP_METADATA, _parse)["item_handlers"])
+        return dict(read_small_file(step, orbax.STEP_METADATA, parse)["item_handlers"])
     except (DamageError, KeyError, TypeError, ValueError):
         return {}
 
 
-def _item(name: str, contents: list[str], handler: str | None) -> Item:
-    reader = (handler or "").rpartition(".")[2]
-    if reader == "ArrayCheckpointHandler":
+def _is_tree(folder: Location, names: list[str]) -> bool:
+    if {orbax.TREE_METADATA, ocdbt_writer.MANIFEST}.intersection(names):
+        return True
+    return old_layouts.FILE in names and (folder / old_layouts.FILE).is_file()
+
+
+def _item(folder: Location, contents: list[str], handler: str | None) -> Item:
+    """Older releases did not record an item's handler."""
+    reader, files = (handler or "").rpartition(".")[2], set(contents) - {orbax.MARKER}
+    has_only_leaf = not handler and orbax.ONLY_LEAF in files and (folder / orbax.ONLY_LEAF).children()
+    if reader == "ArrayCheckpointHandler" or (has_only_leaf and ARRAY_FILES.intersection(has_only_leaf)):
         return Item(ItemKind.ARRAY, handler)
-    if orbax.TREE_METADATA in contents or name == STATE or reader.startswith(("PyTree", "Standard")):
+    is_tree = orbax.TREE_METADATA in files if handler else _is_tree(folder, contents)
+    if is_tree or folder.name == STATE or reader.startswith(("PyTree", "Standard")):
         return Item(ItemKind.TREE, handler)
-    is_json = reader.startswith("Json") or set(contents) - {orbax.MARKER} == {orbax.JSON_FILE}
+    is_metrics = folder.name == "metrics" and files == {"metrics"}
+    is_json = reader.startswith("Json") or files == {orbax.JSON_FILE} or is_metrics
     return Item(ItemKind.JSON if is_json else ItemKind.FILES, handler)
-
-
-def _outline(item: str, entry: dict[str, Any]) -> Leaf:
-    """A leaf as far as _METADATA describes it."""
-    keys = tuple(
-        int(key["key"]) if key["key_type"] == orbax.SEQUENCE_KEY else key["key"]
-        for key in entry["key_metadata"]
-    )
-    kind = entry["value_metadata"]["value_type"]
-    if kind in ("None", "Dict", "List", "Tuple", "NamedTuple"):
-        return Leaf(keys, Kind.EMPTY, text=kind, item=item)
-    return Leaf(keys, Kind(kind), text="" if kind == Kind.STRING else None, item=item)
