@@ -13,8 +13,12 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from ...runtime.bounded_io import for_each
 from ...runtime.storage import Location
+from ..arrays.tiling import indices
+from ..format.checkpoint import Checkpoint
 from ..format.manifest import Item, ItemKind
+from ..restoring.step_reader import SelfLoading
 from ..saving.items import Declared
 from . import internals
 
@@ -22,6 +26,31 @@ from . import internals
 def name_of(handler: Any) -> str:
     """As Orbax records it in a step."""
     return handler.typestr() if hasattr(handler, "typestr") else internals.default_typestr(type(handler))
+
+
+def is_grains_position(value: Any) -> bool:
+    """Grain saves just the state of such an iterator, as we do. As a data position it can be local too."""
+    return type(value).__module__.startswith("grain.") and "elastic" not in type(value).__module__
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """A tree that Orbax's own handler is to read, since only that can do what the arguments ask.
+
+    Orbax does not know our checksums, so the processes first check the tree between them.
+    """
+
+    loader: SelfLoading
+    source: Checkpoint
+    item: str
+
+    def load_from(self, folder: Location) -> Any:
+        if self.source.manifest and self.source.items[self.item].has_leaves:
+            arrays = [leaf for leaf in self.source.tree(self.item).values() if leaf.has_chunks]
+            chunks = [(leaf, index) for leaf in arrays for index in indices(leaf.chunk_grid)]
+            share = chunks[jax.process_index() :: jax.process_count()]
+            for_each(share, lambda chunk: self.source.read_chunk(*chunk).size)
+        return self.loader.load_from(folder)
 
 
 @dataclasses.dataclass(frozen=True)

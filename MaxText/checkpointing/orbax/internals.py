@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from orbax.checkpoint import checkpoint_manager
+from orbax.checkpoint import PyTreeCheckpointHandler, checkpoint_manager
 from orbax.checkpoint._src.asyncio_utils import run_sync
 from orbax.checkpoint._src.handlers.checkpoint_handler import default_typestr
+from orbax.checkpoint._src.handlers.composite_checkpoint_handler import get_legacy_handler_wrapper
 from orbax.checkpoint._src.metadata.tree import TreeMetadata
 from orbax.checkpoint.experimental.v1._src.context.context import get_context
 from orbax.checkpoint.experimental.v1._src.handlers.registration import (
@@ -21,6 +22,7 @@ __all__ = [
     "TreeMetadata",
     "default_typestr",
     "get_context",
+    "get_legacy_handler_wrapper",
     "resolve_handler_for_load",
     "resolve_handler_for_save",
     "run_sync",
@@ -33,6 +35,11 @@ v1_keep_policy = checkpointer._get_default_preservation_policy
 
 def json_file(handler: Any) -> str:
     return handler._filename
+
+
+def knows_type(handler: Any, leaf_type: type) -> bool:
+    """For a v0 handler of trees."""
+    return isinstance(handler, PyTreeCheckpointHandler) and handler._type_handler_registry.has(leaf_type)
 
 
 def array_name(handler: Any) -> str:

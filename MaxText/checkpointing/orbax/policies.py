@@ -61,8 +61,30 @@ class Policies:
             return set(keep(known))
         return {info.step for info in infos}
 
+
+class Departures:
+    """The steps to delete once a save is committed. As in Orbax, that is decided when the save begins."""
+
+    def __init__(self) -> None:
+        self._newest_first: list[tuple[int, set[int]]] = []
+
+    def __contains__(self, step: int) -> bool:
+        return any(step in going for _, going in self._newest_first)
+
+    def plan(self, saved: int, going: set[int], present: set[int]) -> None:
+        """The previous save may still be running. What it was to delete stays due."""
+        overdue = {step for step in present if step in self} - {saved}
+        self._newest_first = [(saved, going | overdue), *self._newest_first[:1]]
+
+    def withdraw(self) -> None:
+        """For a save that was planned, but has not begun."""
+        self._newest_first = self._newest_first[1:]
+
+    def forget(self) -> None:
+        self._newest_first = []
+
     def keep(self, candidates: Sequence[Candidate]) -> set[int]:
         """The manager's rule. A step too damaged to give its time and metrics is not judged."""
-        known = {each.step: info for each in candidates if (info := each.info()).ours or not each.ours}
-        unknown = {each.step for each in candidates} - known.keys()
-        return unknown | self.kept([info_of(step, info) for step, info in known.items()])
+        steps = {each.step for each in candidates}
+        going = next((going for saved, going in self._newest_first if saved in steps), set())
+        return {x.step for x in candidates if x.step not in going or (x.ours and not x.info().ours)}

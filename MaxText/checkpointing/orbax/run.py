@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -29,18 +28,22 @@ from ..saving.items import Declared, as_json
 from ..tiers.conventions import Conventions
 from ..tiers.durable import DurableSteps
 from .errors import UsageError, as_orbax_raises, refuse
-from .policies import Info, Policies, info_now, info_of
+from .policies import Departures, Info, Policies, info_now, info_of
 
 METRICS = "metrics"
 """The name of the item that holds a step's metrics, and of its file."""
 Receivers = Callable[[Checkpoint], Mapping[str, Any]]
 
 _ROOT_METADATA, _OLD_ROOT_METADATA = "metadata/_ROOT_METADATA", "metadata/metadata"
+_writers: dict[Location, "Run"] = {}
+"""By folder, the one of this process that has it, among those without flags."""
 
 
 class Run:
     """Orbax programs open a manager just to read, while another job trains in the folder. So unless `flags`
-    are given, which only a trainer does, the folder is not taken over before the first change."""
+    are given, which only a trainer does, the folder is not taken over before the first change. They also
+    leave managers open, go on using closed ones, and keep two with different prefixes in one folder: so
+    our manager is opened again when it is needed, and those of one process hand the folder to each other."""
 
     def __init__(
         self,
@@ -60,9 +63,11 @@ class Run:
         self._policies = Policies(
             options.save_decision_policy, options.preservation_policy, _merged(options, flags)
         )
+        self._departures, self._has_flags = Departures(), flags is not None
         self._conventions = Conventions(
             names=_step_names(options.step_name_format),
-            keep=self._policies.keep,
+            keep=self._departures.keep,
+            sets_others_aside=True,
             layout="orbax",
             trash=self._trash(),
             any_order=True,
@@ -86,10 +91,15 @@ class Run:
 
     def _open(self, to_write: bool) -> CheckpointManager:
         if self._manager is None or (to_write and self._manager.options.read_only):
+            self.close()
+            if to_write and (other := _writers.get(self.location)):
+                other.close()
             flags = dataclasses.replace(self.flags, read_only=not to_write)
             self._manager = CheckpointManager(
                 self.location, flags, on_event=self._on_event, conventions=self._conventions
             )
+            if to_write and not self._has_flags:
+                _writers[self.location] = self
         return self._manager
 
     @property
@@ -109,14 +119,17 @@ class Run:
 
     def reload(self) -> None:
         """Lists the folder on this process alone. As in Orbax, a step that is being saved is among them."""
+        in_flight = self._in_flight if self._in_flight and self.manager.is_saving else None
         self._listing.look()
-        found = self._listing.infos()
-        infos = {step: info_of(step, info) for step, info in found.items()}
-        self._foreign = {step for step, info in found.items() if not info.ours}
+        infos = {step: info_of(step, info) for step, info in self._listing.infos().items()}
         self._names = self._listing.steps
-        if self._in_flight and self.manager.is_saving:
-            infos[self._in_flight.step] = self._in_flight
+        if in_flight:
+            infos = {step: info for step, info in infos.items() if step not in self._departures}
+            infos[in_flight.step] = in_flight
+        else:
+            self._departures.forget()
         self.infos = [infos[step] for step in sorted(infos)]
+        """As in Orbax, a step that is saved goes to the end, whatever its number."""
 
     def steps(self) -> list[int]:
         return [info.step for info in self.infos]
@@ -140,7 +153,11 @@ class Run:
     def reached_preemption(self, step: int) -> bool:
         with self._saving_may_fail():
             ours = self.manager.reached_preemption(step)
-        return ours if self.flags.enable_autocheckpoint else ocp.utils.reached_preemption(step)
+        return ours or self._jax_says_preempted(step)
+
+    def _jax_says_preempted(self, step: int) -> bool:
+        """Our own calls to stop come through `flags_say_save`. Only the program may ask the manager."""
+        return not self.flags.enable_autocheckpoint and bool(ocp.utils.reached_preemption(step))
 
     def policy_says_save(self, step: int, replacing: bool = False) -> bool:
         before = [info for info in self.infos if not (replacing and info.step == step)]
@@ -150,7 +167,7 @@ class Run:
         context = ocp.checkpoint_managers.DecisionContext(
             is_saving_in_progress=busy and self._options.enable_should_save_is_saving_in_progress_check,
             in_progress_step=self._in_flight.step if busy and self._in_flight else None,
-            reached_preemption=self.reached_preemption(step),
+            reached_preemption=self._jax_says_preempted(step),
             multiprocessing_options=self._options.multiprocessing_options,
             cancel_in_progress_save=lambda: None,  # it is waited for instead
         )
@@ -166,19 +183,30 @@ class Run:
     ) -> Future[None] | None:
         """Without `durably`, it saves only where the flags ask. Returns the save to the run's folder."""
         started, info = time.time(), info_now(step, metrics)
-        infos = sorted([*self.infos, info], key=operator.attrgetter("step"))
-        staying = self._policies.kept(infos) | self._foreign  # first, so that a policy fails here
+        infos, names = [*self.infos, info], self._conventions.names
+        # Steps under other names can be resumed from, but are not this program's to delete.
+        others = {number for number, name in self._names.items() if name != names.of(number)}
+        going = {each.step for each in infos} - self._policies.kept(infos) - others
         with self._saving_may_fail():
             manager = self._open(to_write=True)
-            if not manager.save(step, None, None, metrics, custom_metadata, force=durably, items=items):
-                return None
-        self.infos, self._in_flight = [each for each in infos if each.step in staying], info
+            if step in self._departures:  # the older step of this number must have gone
+                manager.wait_until_finished()
+            self._departures.plan(step, going, {*manager.all_steps(), *self.steps()})
+            began = False
+            try:
+                began = manager.save(step, None, None, metrics, custom_metadata, force=durably, items=items)
+            finally:
+                if not began:
+                    self._departures.withdraw()
+        if not began:
+            return None
+        self.infos, self._in_flight = [each for each in infos if each.step not in going], info
         self._names.pop(step, None)
         entry = ocp.logging.step_statistics.SaveStepStatistics(
             step=step,
             directory=str(self.location),
             synchronous=not self.flags.async_checkpointing,
-            reached_preemption=self.reached_preemption(step),
+            reached_preemption=self._jax_says_preempted(step),
             wait_for_prev_start_time=started,
             wait_for_prev_duration_secs=0.0,
             checkpointer_blocking_start_time=started,
@@ -219,11 +247,14 @@ class Run:
         with self._saving_may_fail():
             self._open(to_write=True).delete(step)
         self.infos = [info for info in self.infos if info.step != step]
-        self._foreign.discard(step)
 
     def close(self, error: BaseException | None = None) -> None:
-        with self._saving_may_fail():
-            self.manager.__exit__(None, error, None)
+        if _writers.get(self.location) is self:
+            del _writers[self.location]
+        manager, self._manager = self._manager, None
+        if manager:
+            with self._saving_may_fail():
+                manager.__exit__(None, error, None)
 
     # Restoring
 
@@ -254,7 +285,7 @@ class Run:
 
     def _clear_the_way(self, damaged: int) -> str:
         """The program has asked for this step, and must not get another. Its next start may."""
-        *older, newest = self.steps() or [-1]
+        *older, newest = sorted(self.steps()) or [-1]
         if damaged != newest or not older or self._options.read_only or not self.flags.checkpoint_fallback:
             return ""
 

@@ -10,9 +10,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental.layout import Format
 
+from ...runtime.errors import listing
+from ...runtime.log import logger
 from ..arrays import tree
 from ..arrays.tree import Kind, Leaf
 from ..format.checkpoint import Checkpoint
+from ..format.manifest import ItemKind
+from ..format.old_layouts import LayoutError
+from ..format.orbax_metadata import ONLY_LEAF
 from ..restoring import template
 from ..restoring.step_reader import Adaptation
 from . import internals
@@ -34,6 +39,20 @@ def cast(values: Any, dtype_at: Callable[[Any, Any], Any]) -> Any:
     return jax.tree.map_with_path(convert, values)
 
 
+def other_types(values: Any) -> set[type]:
+    """Those of the leaves that only a type handler of the program's own could store."""
+    usual = (jax.Array, np.ndarray, np.generic, str, *_NUMBERS)
+    return {type(leaf) for leaf in jax.tree.leaves(values) if not isinstance(leaf, usual)}
+
+
+def is_readable(source: Checkpoint, item: str) -> bool:
+    """Whether the item is a tree in a layout that we read."""
+    try:
+        return source.items[item].has_leaves and source.tree(item) is not None
+    except LayoutError:
+        return False
+
+
 def by_name(arguments: Any) -> dict[str, Any]:
     """Orbax's trees of arguments need only have the state's paths, and not its containers."""
     return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(arguments)}
@@ -53,6 +72,7 @@ class Reading:
         typed: whether the target's leaves give type and place. `PyTreeRestore` ignores them.
         partial: whether the target and the stored tree may each have leaves that the other lacks.
         fallback_sharding: for an array whose stored sharding needs devices that this job lacks.
+        strict: whether arrays must have the stored shapes.
     """
 
     target: Any = None
@@ -60,15 +80,27 @@ class Reading:
     typed: bool = True
     partial: bool = False
     fallback_sharding: Any = None
+    strict: bool = True
+
+    def resizes(self, source: Checkpoint, item: str) -> bool:
+        """Whether an array is to be padded or cut."""
+        asked = {} if self.strict else by_name(plain(self.target))
+        shapes = {name: getattr(value, "shape", None) for name, value in asked.items()}
+        for name, how in by_name(self.arguments).items():
+            if not getattr(how, "strict", True):
+                shapes[name] = how.global_shape
+        stored = source.tree(item)
+        arrays = (stored[name] for name, shape in shapes.items() if isinstance(shape, tuple) and name in stored)
+        return any(shapes[leaf.name] != leaf.shape for leaf in arrays if not leaf.key_impl)
 
     def of(self, source: Checkpoint, item: str) -> Adaptation:
         """Leaves are read by name into a flat dict, and then put into the target's structure."""
         stored, arguments = source.tree(item), by_name(self.arguments)
         outlines = functools.cache(lambda: template.outlines(source, item, placed=True))
         as_stored = self.target is None
-        target = template.outline(source, item, placed=False) if as_stored else _plain_tree(self.target)
+        target = template.outline(source, item, placed=False) if as_stored else plain(self.target)
         entries, structure = jax.tree.flatten_with_path(target, is_leaf=tree.is_empty)
-        wanted, skipped = {}, set()
+        wanted, skipped, absent = {}, set(), []
         for path, value in entries:
             leaf, how = stored.get(name := name_of(path)), arguments.get(name)
             if value is ocp.PLACEHOLDER or getattr(how, "restore_type", None) is type(ocp.PLACEHOLDER):
@@ -76,15 +108,23 @@ class Reading:
             elif leaf and leaf.kind is not Kind.EMPTY:
                 given = value if self.typed and not as_stored else None
                 wanted[name] = self._template(leaf, given, how, value, outlines)
-            elif not (self.partial or tree.is_empty(value) or tree.is_code(path, value)):
-                raise MismatchError(f"{source.folder(item)} has no leaf {name}, which the target asks for.")
+            elif not (tree.is_empty(value) or tree.is_code(path, value)):
+                absent.append(name)
+        if absent and not self.partial:
+            raise MismatchError(f"{source.folder(item)} lacks leaves that the target has:{listing(absent)}")
+        if absent and jax.process_index() == 0:
+            logger.warning(
+                "%s lacks leaves, which stay as the target has them:%s", source.folder(item), listing(absent)
+            )
         if not self.partial and (extra := _unread(stored, wanted.keys() | skipped)):
             raise MismatchError(
-                f"{source.folder(item)} has {len(extra)} leaves that the target lacks, such as {extra[0]}. "
+                f"{source.folder(item)} has leaves that the target lacks:{listing(extra)}\n"
                 "To leave them unread, ask for a partial restore."
             )
 
-        def finish(read: dict[str, Any]) -> Any:
+        def finish(read: Any) -> Any:
+            if source.items[item].kind is ItemKind.ARRAY:  # which comes without a tree around it
+                return _as_asked(read, wanted[ONLY_LEAF])
             found = {name: _as_asked(read[name], asked) for name, asked in wanted.items()}
             found |= dict.fromkeys(skipped, ocp.PLACEHOLDER)
             return jax.tree.unflatten(structure, [found.get(name_of(path), value) for path, value in entries])
@@ -110,14 +150,19 @@ class Reading:
             return given
         shape, dtype = getattr(given, "shape", leaf.shape), getattr(given, "dtype", leaf.numpy_dtype)
         sharding = _sharding_of(given)
-        if isinstance(given, np.ndarray) or (sharding is None and leaf.kind is not Kind.ARRAY):
+        if isinstance(given, np.ndarray):  # whose shape Orbax ignores, so it may grow from step to step
+            return _numpy(leaf.shape, dtype)
+        if sharding is None and leaf.kind is not Kind.ARRAY:
             return _numpy(shape, dtype)
         if leaf.key_impl and not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):  # it describes the data
             return template.outline_of(leaf, sharding or stored_sharding())
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or stored_sharding())
 
 
-def _plain_tree(target: Any) -> Any:
+def plain(target: Any) -> Any:
+    """What Orbax has described of a checkpoint can be a target."""
+    if isinstance(target, ocp.v1.CheckpointMetadata | ocp.v1.training.CheckpointMetadata):
+        return target.metadata
     return target.tree if isinstance(target, internals.TreeMetadata) else target
 
 

@@ -85,7 +85,7 @@ class CheckpointManager:
         return self._run.steps()
 
     def latest_step(self) -> int | None:
-        return max(self._run.steps(), default=None)
+        return self._run.infos[-1].step if self._run.infos else None
 
     def best_step(self) -> int | None:
         if not (best_fn := self._options.best_fn):
@@ -170,7 +170,7 @@ class CheckpointManager:
             if directory is not None:
                 options = dataclasses.replace(self._options, read_only=True)
                 run = opened.enter_context(contextlib.closing(Run(directory, options, run.flags, None, None)))
-            step = _existing(run, max(run.steps(), default=None) if step is None else operator.index(step))
+            step = _existing(run, step)
 
             def receivers(source: Checkpoint) -> dict[str, Any]:
                 self._check_form(items, args, is_single=DEFAULT in source.items)
@@ -194,8 +194,10 @@ class CheckpointManager:
         if step is None:
             return ocp.metadata.RootMetadata(custom_metadata=self._run.root_metadata())
         source = self._open(step)
-        found = {name: self._handlers.for_stored(name, item) for name, item in source.items.items()}
-        registry = ocp.handlers.create_default_handler_registry(**{k: x for k, x in found.items() if x})
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for name, item in source.items.items():
+            if handler := self._handlers.for_stored(name, item):
+                registry.add(name, ocp.args.CheckpointArgs, handler)
         described = ocp.CompositeCheckpointHandler(handler_registry=registry).metadata(
             epath.Path(str(source.location))
         )
@@ -219,7 +221,7 @@ class CheckpointManager:
 
     def _open(self, step: int) -> Checkpoint:
         self._run.manager.current_save.exception()
-        with naming_damage(folder := self._run.folder(_existing(self._run, operator.index(step)))):
+        with naming_damage(folder := self._run.folder(_existing(self._run, step))):
             return open_folder(folder)
 
     # Orbax's ways to name the items of a call
@@ -289,6 +291,9 @@ def _completed(options: Any) -> Any:
 
 def _existing(run: Run, step: int | None) -> int:
     """As in Orbax, a step that another job has saved since the last `reload` can be read."""
-    if step is None or not (step in run.steps() or run.folder(step).exists()):
-        raise FileNotFoundError(f"There is no step {'at all' if step is None else step} in {run.location}.")
+    if step is None and not run.infos:
+        raise FileNotFoundError(f"There is no step at all in {run.location}.")
+    step = run.infos[-1].step if step is None else operator.index(step)
+    if not (step in run.steps() or run.folder(step).exists()):
+        raise FileNotFoundError(f"There is no step {step} in {run.location}.")
     return step

@@ -12,8 +12,8 @@ from ..format.manifest import Item, ItemKind
 from ..format.orbax_metadata import ONLY_LEAF
 from ..saving.items import Declared
 from . import handlers, internals, trees
-from .errors import UsageError, refuse
-from .handlers import Handled
+from .errors import UsageError
+from .handlers import Checked, Handled
 from .run import METRICS
 from .trees import Reading
 
@@ -27,7 +27,8 @@ class Handlers:
     """The handlers that the program has named, in any of Orbax's three ways, and those that it has used."""
 
     def __init__(self, named: Mapping[str, Any], registry: Any) -> None:
-        self._named, self._registry = dict(named), registry
+        self._named = {item: _taking_args(handler) for item, handler in named.items() if handler is not None}
+        self._registry = registry
         for (item, _), handler in registry.get_all_entries().items() if registry else ():
             if item is not None:
                 self._named.setdefault(item, handler)
@@ -35,7 +36,8 @@ class Handlers:
     def for_args(self, item: str, args: Any) -> Any:
         for key in (item, None) if self._registry else ():
             if self._registry.has(key, args):
-                return self._registry.get(key, args)
+                self._named[item] = self._registry.get(key, args)
+                return self._named[item]
         kind = ocp.args.get_registered_handler_cls(args)
         if not isinstance(self._named.get(item), kind):
             self._named[item] = kind()
@@ -63,6 +65,16 @@ class Handlers:
             handler.close()
 
 
+def _taking_args(handler: Any) -> Any:
+    """Older handlers have no class of args, and take the item itself."""
+    has_args = ocp.checkpoint_args.has_registered_args(handler)
+    return handler if has_args else internals.get_legacy_handler_wrapper(handler)
+
+
+def _is_grains(handler: Any, args: Any) -> bool:
+    return type(handler).__module__.startswith("grain.") and handlers.is_grains_position(args.item)
+
+
 def _kind_of(handler: Any) -> ItemKind:
     """A subclass may do anything, so only Orbax's own classes are translated."""
     if type(handler) in _TREE_HANDLERS:
@@ -74,7 +86,12 @@ def _kind_of(handler: Any) -> ItemKind:
 
 def to_save(handler: Any, args: Any) -> Declared:
     item = Item(_kind_of(handler), handlers.name_of(handler))
-    if item.kind is ItemKind.FILES:
+    if _is_grains(handler, args):
+        return Declared(Item(ItemKind.ITERATOR, item.handler), args.item)
+    if item.kind is ItemKind.FILES or (
+        item.kind is ItemKind.TREE
+        and any(internals.knows_type(handler, kind) for kind in trees.other_types(args.item))
+    ):
         return Handled(handler, args).declared()
     if item.kind is ItemKind.JSON:
         return Declared(item, args.item, internals.json_file(handler))
@@ -89,19 +106,22 @@ def to_restore(handler: Any, args: Any, source: Checkpoint, item: str) -> Any:
     kind, stored = _kind_of(handler), source.items[item]
     if kind is ItemKind.JSON and stored.kind is ItemKind.JSON:
         return None
-    if kind not in (ItemKind.TREE, ItemKind.ARRAY) or not stored.has_leaves:
-        return Handled(handler, args)
+    if stored.kind is ItemKind.ITERATOR and _is_grains(handler, args):
+        return args.item
+    by_orbax = Checked(Handled(handler, args), source, item)
+    if kind not in (ItemKind.TREE, ItemKind.ARRAY) or not trees.is_readable(source, item):
+        return by_orbax
     if kind is ItemKind.ARRAY:
         reading = Reading({ONLY_LEAF: args.item}, {ONLY_LEAF: args.restore_args}, typed=False)
     elif isinstance(handler, ocp.StandardCheckpointHandler):
-        reading = Reading(args.item, fallback_sharding=args.fallback_sharding)
-    else:
-        # Empty transforms are the older way to ask for a partial restore.
-        refuse(
-            transforms=jax.tree.leaves(args.transforms),
-            transforms_default_to_original=not args.transforms_default_to_original,
-            legacy_transform_fn=args.legacy_transform_fn,
-        )
+        reading = Reading(args.item, fallback_sharding=args.fallback_sharding, strict=args.strict)
+    elif (
+        jax.tree.leaves(args.transforms)
+        or args.legacy_transform_fn
+        or not args.transforms_default_to_original
+    ):
+        return by_orbax
+    else:  # empty transforms are the older way to ask for a partial restore
         partial = args.partial_restore or args.transforms is not None
         reading = Reading(args.item, args.restore_args, typed=False, partial=partial)
-    return reading.of(source, item)
+    return by_orbax if reading.resizes(source, item) else reading.of(source, item)

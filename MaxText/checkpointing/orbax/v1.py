@@ -13,7 +13,7 @@ from etils import epath
 
 from ...runtime.storage import PathLike
 from ..options import Options
-from . import internals, v1_items
+from . import internals, trees, v1_items
 from .errors import UsageError, as_orbax_raises, refuse
 from .run import Run
 
@@ -79,11 +79,11 @@ class Checkpointer:
 
     @property
     def checkpoints(self) -> list[Any]:
-        return [self._described(info) for info in self._run.infos]
+        return [self._described(info) for info in sorted(self._run.infos, key=lambda info: info.step)]
 
     @property
     def latest(self) -> Any:
-        return self._described(self._run.infos[-1]) if self._run.infos else None
+        return self._find(None) if self._run.infos else None
 
     def _described(self, info: Any) -> Any:
         path, nanoseconds = epath.Path(str(self._run.folder(info.step))), int(info.time.timestamp() * 1e9)
@@ -97,7 +97,7 @@ class Checkpointer:
         if not found:
             which = "at all" if step is None else _number(step)
             raise training.errors.StepNotFoundError(f"There is no step {which} in {self.directory}.")
-        return self._described(found[-1])
+        return self._described(max(found, key=lambda info: info.step))
 
     def reload(self) -> None:
         self._run.reload()
@@ -139,6 +139,8 @@ class Checkpointer:
     def save_async(
         self, step: int, state: Any, *, checkpointable_name: str = _STATE, **keywords: Any
     ) -> "Response | None":
+        if others := trees.other_types(state):
+            raise UsageError(f"A state has arrays, numbers and strings, and no {others.pop().__name__}.")
         return self.save_checkpointables_async(step, {checkpointable_name: state}, **keywords)
 
     def save_checkpointables_async(
