@@ -61,8 +61,7 @@ def validate(
     findings: list[str] | None = None,
     items: Sequence[str] = (),
 ) -> None:
-    """With a `step`, the trees are about to be saved as that step with `items`, and values are compared
-    too."""
+    """With a `step`, the trees are about to be saved with `items`, and their values are compared too."""
     level = options.checkpoint_sharding_validation
     table: dict[str, str] = {}
 

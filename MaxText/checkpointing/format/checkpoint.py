@@ -24,9 +24,9 @@ ChunkId = tuple[Leaf, Index]
 class Files(dict[str, bytes]):
     """An item that is a few files, by relative path.
 
-    A `pathlib.Path` to a file or folder is saved as one too.
+        manager.save(step, state, items={"tokenizer": Files({"vocab.txt": b"..."}), "code": Path("src")})
 
-    manager.save(step, state, items={"tokenizer": Files({"vocab.txt": b"..."}), "code": Path("src")})
+    A `pathlib.Path` to a file or folder is saved as one too.
     """
 
 
@@ -129,8 +129,7 @@ class Checkpoint(abc.ABC):
 
     @abc.abstractmethod
     def check_files(self, part: int = 0, parts: int = 1, progress: Progress | None = None) -> None:
-        """Checks the files that hold no chunks, those that a restore does not need included; or a part of
-        them."""
+        """Checks every file that holds no chunks, needed or not; or one of several `parts` of them."""
 
     @property
     @abc.abstractmethod

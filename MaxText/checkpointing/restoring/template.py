@@ -78,8 +78,7 @@ def target_of(stored: Leaf, template: Any, cast: bool) -> Target:
 
 
 def _number_target(stored: Leaf, python_type: type) -> Target:
-    """A Python float is weakly typed, so one that was not comes back as a NumPy scalar that promotes as it
-    did.
+    """A Python float is weakly typed, so a value that was not comes back as a NumPy scalar.
 
     Where JAX reads float64 as the stored type, it is that one, which is a `float` too.
     """
