@@ -104,7 +104,7 @@ def test_stock_orbax_reads_the_items(run):
         ({"f": Files({"../x": b""})}, "relative paths to bytes"),
         ({"ema": {"w": object()}}, "ema/w: a object"),
     ],
-    ids=str,
+    ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_an_item_that_cannot_be_stored_is_refused_before_anything_is_written(tmp_path, more, message):
     with manager(tmp_path) as saver, pytest.raises(UsageError, match=message):
