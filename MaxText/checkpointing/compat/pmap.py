@@ -10,7 +10,19 @@ from ...runtime.errors import UsageError, listing
 
 
 def from_pmap(state: Any) -> Any:
-    """Drops the device axis of every array, after checking that its rows hold the same bits."""
+    """Drops the device axis of every array, after checking that its rows hold the same bits.
+
+        manager.save(step, from_pmap(state))
+
+    Args:
+        state: a tree whose arrays have a row for each local device.
+
+    Returns:
+        The tree with each array's first row: a NumPy array, or a random key. Other leaves stay as they are.
+
+    Raises:
+        UsageError: an array lacks that axis, or its rows differ. All such leaves are named.
+    """
     count, problems = jax.local_device_count(), []
 
     def drop(path: Any, value: Any) -> Any:
@@ -35,7 +47,16 @@ def from_pmap(state: Any) -> Any:
 
 
 def to_pmap(state: Any) -> Any:
-    """Puts a copy of every array and number on each local device, along a new leading axis."""
+    """Puts a copy of every array and number on each local device, along a new leading axis.
+
+        state = to_pmap(manager.restore(template).state)
+
+    Args:
+        state: a tree without a device axis, as `from_pmap` gives it.
+
+    Returns:
+        The tree as `pmap` takes it. Leaves that are no arrays or numbers stay as they are.
+    """
     devices = jax.local_devices()
     sharding = NamedSharding(Mesh(np.array(devices), ("device",)), PartitionSpec("device"))
 

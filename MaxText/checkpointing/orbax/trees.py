@@ -90,7 +90,9 @@ class Reading:
             if not getattr(how, "strict", True):
                 shapes[name] = how.global_shape
         stored = source.tree(item)
-        arrays = (stored[name] for name, shape in shapes.items() if isinstance(shape, tuple) and name in stored)
+        arrays = (
+            stored[name] for name, shape in shapes.items() if isinstance(shape, tuple) and name in stored
+        )
         return any(shapes[leaf.name] != leaf.shape for leaf in arrays if not leaf.key_impl)
 
     def of(self, source: Checkpoint, item: str) -> Adaptation:

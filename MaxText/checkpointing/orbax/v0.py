@@ -32,6 +32,12 @@ class CheckpointManager:
     the one table of what differs.
 
     Args:
+        directory: the run's folder, on a disk or in a bucket.
+        checkpointers: the older way to name the items: an `ocp.Checkpointer`, or a dict of them.
+        options: an `ocp.CheckpointManagerOptions`.
+        metadata: JSON that is stored once, for the whole run.
+        item_names, item_handlers, handler_registry: Orbax's ways to name the items and their handlers.
+        logger: gets a `log_entry(dict)` with Orbax's statistics for each save and restore.
         flags: ours, for what Orbax has no option for: the local tier, saving on SIGTERM, the restore mode.
             Those that say which steps to save by number, and which to keep, count only without `options`.
 
@@ -75,19 +81,23 @@ class CheckpointManager:
 
     @property
     def directory(self) -> epath.Path:
+        """The run's folder."""
         return epath.Path(str(self._run.location))
 
     # The steps
 
     def all_steps(self, read: bool = False) -> list[int]:
+        """The steps, with one that is being saved. With `read`, the folder is listed anew first."""
         if read:
             self.reload()
         return self._run.steps()
 
     def latest_step(self) -> int | None:
+        """The last of `all_steps`, or None."""
         return self._run.infos[-1].step if self._run.infos else None
 
     def best_step(self) -> int | None:
+        """The best by `best_fn`, or None if no step has metrics. Without a `best_fn`, the latest."""
         if not (best_fn := self._options.best_fn):
             return self.latest_step()
         scored = [info for info in self._run.infos if info.metrics is not None]
@@ -97,9 +107,15 @@ class CheckpointManager:
         return ranked[-1].step if ranked else None
 
     def reload(self) -> None:
+        """Lists the folder anew, to see what another job has saved."""
         self._run.reload()
 
     def delete(self, step: int) -> None:
+        """Takes a step out of the run. One that stock Orbax wrote is moved to `set_aside/`.
+
+        Raises:
+            FileNotFoundError: there is no such step.
+        """
         if self._options.read_only:
             return
         if step not in self._run.steps():
@@ -109,9 +125,11 @@ class CheckpointManager:
     # Saving
 
     def should_save(self, step: int) -> bool:
+        """Whether `save` would save this step without `force`."""
         return self._run.policy_says_save(step := operator.index(step)) or self._run.flags_say_save(step)
 
     def reached_preemption(self, step: int) -> bool:
+        """Whether all processes should stop after `step`. See `Checkpointer.reached_preemption`."""
         return self._run.reached_preemption(operator.index(step))
 
     def save(
@@ -124,6 +142,27 @@ class CheckpointManager:
         args: Any = None,
         custom_metadata: Any = None,
     ) -> bool:
+        """Saves if the options say so. All processes call it, and may then go on to change the state.
+
+            manager.save(step, args=ocp.args.StandardSave(state), metrics={"loss": 0.5})
+
+        Args:
+            step: the step's number.
+            items, save_kwargs: the older form of `args`: the values, and keywords for their handlers.
+            metrics: JSON, for `best_fn`.
+            force: whether to save even if no save is due.
+            args: one of `ocp.args`, or a `Composite` of them.
+            custom_metadata: JSON that is stored with the step.
+
+        Returns:
+            Whether a save has begun.
+
+        Raises:
+            StepAlreadyExistsError: Orbax's, if a save is due or forced and the run has this step.
+            UsageError: the arguments do not fit, or a leaf cannot be stored. It is a `ValueError`.
+            SupersededError: a newer job has taken the folder over.
+            StorageError: this save or the one before it has failed.
+        """
         step = operator.index(step)
         if items is None and args is None:
             raise UsageError("There is nothing to save: pass args.")
@@ -142,12 +181,15 @@ class CheckpointManager:
         return self._run.save(step, declared, durably, metrics, custom_metadata) is not None
 
     def is_saving_in_progress(self) -> bool:
+        """Whether a save is running in the background."""
         return self._run.manager.is_saving
 
     def wait_until_finished(self) -> None:
+        """Waits for the running save, and raises its error if it has failed."""
         self._run.wait()
 
     def check_for_errors(self) -> None:
+        """Raises the error of a save that has failed, and waits for none."""
         if not self.is_saving_in_progress():
             self._run.wait()
 
@@ -165,6 +207,26 @@ class CheckpointManager:
         directory: PathLike | None = None,
         args: Any = None,
     ) -> Any:
+        """Reads exactly this step, and checks what it reads. All processes must call it.
+
+            state = manager.restore(400, args=ocp.args.StandardRestore(state))
+
+        Args:
+            step: its number, or None for the latest.
+            items, restore_kwargs: the older form of `args`: the targets, and keywords for their handlers.
+            directory: another run's folder to read from.
+            args: one of `ocp.args`, or a `Composite` of those for the items to read. None reads all.
+
+        Returns:
+            The item, or Orbax's `CompositeResults` if the steps have named items.
+
+        Raises:
+            FileNotFoundError: there is no such step.
+            KeyError: it lacks an item.
+            MismatchError: it does not fit the target. It is a `ValueError`.
+            DamageError: it is damaged. The newest step is then set aside, if there is an older one and no
+                other job is writing here.
+        """
         with contextlib.ExitStack() as opened:
             run = self._run
             if directory is not None:
@@ -190,7 +252,20 @@ class CheckpointManager:
         return self._handlers.for_stored(item) if item == METRICS else self._handlers.for_args(item, args)
 
     def metadata(self, step: int | None = None) -> Any:
-        """A step is an ordinary Orbax checkpoint, so Orbax describes it."""
+        """Describes a step or the run, and reads no array. Orbax's own handlers do that.
+
+            notes = manager.metadata(400).custom_metadata
+
+        Args:
+            step: its number, or None for the run.
+
+        Returns:
+            Orbax's `StepMetadata`, or its `RootMetadata`.
+
+        Raises:
+            FileNotFoundError: there is no such step.
+            DamageError: its manifest is damaged.
+        """
         if step is None:
             return ocp.metadata.RootMetadata(custom_metadata=self._run.root_metadata())
         source = self._open(step)
@@ -209,11 +284,13 @@ class CheckpointManager:
         return described
 
     def item_metadata(self, step: int) -> Any:
+        """The `item_metadata` of `metadata(step)`: each item's shapes, types and shardings."""
         if step is None:
             raise UsageError("item_metadata needs a step.")
         return self.metadata(step).item_metadata
 
     def metrics(self, step: int) -> Any:
+        """The metrics that are stored with a step, or None. They are stored only if there is a `best_fn`."""
         with contextlib.suppress(FileNotFoundError):
             if METRICS in (source := self._open(step)).items:
                 return source.json(METRICS, METRICS)
@@ -264,6 +341,7 @@ class CheckpointManager:
     # Leaving
 
     def close(self) -> None:
+        """Waits for the running save, raises its error, if any, and releases the folder."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:

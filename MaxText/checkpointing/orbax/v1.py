@@ -33,6 +33,13 @@ class Checkpointer:
     the one table of what differs. `resume` and `reached_preemption` are ours.
 
     Args:
+        directory: the run's folder, on a disk or in a bucket.
+        context: an `ocp.v1.Context`; by default the active one.
+        save_decision_policy, preservation_policy: Orbax's policies for which steps to save, and to keep.
+        step_name_format: Orbax's; any that puts a prefix before the number.
+        custom_metadata: JSON that is stored once, for the whole run.
+        cleanup_tmp_directories, lightweight_initialize: are accepted, and change nothing.
+        logger: gets a `log_entry(dict)` with Orbax's statistics for each save and restore.
         flags: ours, for what Orbax has no option for: the local tier, saving on SIGTERM, the restore mode.
             Those that say which steps to save by number, or which to keep, count where no policy is given.
 
@@ -73,16 +80,19 @@ class Checkpointer:
 
     @property
     def directory(self) -> epath.Path:
+        """The run's folder."""
         return epath.Path(str(self._run.location))
 
     # The steps
 
     @property
     def checkpoints(self) -> list[Any]:
+        """Orbax's `CheckpointMetadata` of each step, oldest first, with one that is being saved."""
         return [self._described(info) for info in sorted(self._run.infos, key=lambda info: info.step)]
 
     @property
     def latest(self) -> Any:
+        """The last of `checkpoints`, or None."""
         return self._find(None) if self._run.infos else None
 
     def _described(self, info: Any) -> Any:
@@ -100,9 +110,23 @@ class Checkpointer:
         return self._described(max(found, key=lambda info: info.step))
 
     def reload(self) -> None:
+        """Lists the folder anew, to see what another job has saved."""
         self._run.reload()
 
     def delete(self, step: Any, *, checkpointable_name: str | None = None, missing_ok: bool = False) -> bool:
+        """Takes a step out of the run. One that stock Orbax wrote is moved to `set_aside/`.
+
+        Args:
+            step: its number, or one of `checkpoints`.
+            checkpointable_name: is refused, since a step is never changed.
+            missing_ok: whether the step may be absent.
+
+        Returns:
+            Whether there was such a step.
+
+        Raises:
+            StepNotFoundError: Orbax's, if there is none and `missing_ok` is false.
+        """
         refuse(checkpointable_name=checkpointable_name)
         if missing_ok and _number(step) not in self._run.steps():
             return False
@@ -110,11 +134,13 @@ class Checkpointer:
         return True
 
     def delete_async(self, step: Any, **keywords: Any) -> "Response":
+        """As `delete`, with the result in a `Response`."""
         return Response(self._run.manager.current_save, self.delete(step, **keywords))
 
     # Saving
 
     def should_save(self, step: Any) -> bool:
+        """Whether this step would be saved without `force`."""
         return self._run.policy_says_save(step := _number(step)) or self._run.flags_say_save(step)
 
     def reached_preemption(self, step: int) -> bool:
@@ -126,9 +152,11 @@ class Checkpointer:
         return self._run.reached_preemption(_number(step))
 
     def save(self, step: int, state: Any, **keywords: Any) -> bool:
+        """As `save_async`, but waits for the commit. Returns whether the step was saved."""
         return self._finished(self.save_async(step, state, **keywords))
 
     def save_checkpointables(self, step: int, checkpointables: Mapping[str, Any], **keywords: Any) -> bool:
+        """As `save_checkpointables_async`, but waits for the commit. Returns whether the step was saved."""
         return self._finished(self.save_checkpointables_async(step, checkpointables, **keywords))
 
     def _finished(self, response: "Response | None") -> bool:
@@ -139,6 +167,7 @@ class Checkpointer:
     def save_async(
         self, step: int, state: Any, *, checkpointable_name: str = _STATE, **keywords: Any
     ) -> "Response | None":
+        """As `save_checkpointables_async`, for one tree under the name `checkpointable_name`."""
         if others := trees.other_types(state):
             raise UsageError(f"A state has arrays, numbers and strings, and no {others.pop().__name__}.")
         return self.save_checkpointables_async(step, {checkpointable_name: state}, **keywords)
@@ -153,6 +182,27 @@ class Checkpointer:
         metrics: Any = None,
         custom_metadata: Any = None,
     ) -> "Response | None":
+        """Saves if the policy says so. All processes call it, and may then go on to change the state.
+
+            checkpointer.save_checkpointables_async(step, {"state": state, "data": batches})
+
+        Args:
+            step: the step's number.
+            checkpointables: by name: trees, JSON, iterators, and whatever has a handler or saves itself.
+            force: whether to save even if no save is due.
+            overwrite: whether a step of this number is deleted first.
+            metrics: JSON, for the preservation policy.
+            custom_metadata: JSON that is stored with the step.
+
+        Returns:
+            A `Response` to wait on, or None if no save was due.
+
+        Raises:
+            StepAlreadyExistsError: Orbax's, if the run has this step and `overwrite` is false.
+            UsageError: something cannot be stored. It is a `ValueError`.
+            SupersededError: a newer job has taken the folder over.
+            StorageError: this save or the one before it has failed.
+        """
         run, step = self._run, _number(step)
         if not isinstance(checkpointables, Mapping) or not checkpointables:
             raise UsageError("checkpointables must be a dict with something in it.")
@@ -168,9 +218,11 @@ class Checkpointer:
         return None if saved is None else Response(saved, True)
 
     def is_saving_in_progress(self) -> bool:
+        """Whether a save is running in the background."""
         return self._run.manager.is_saving
 
     def wait(self) -> None:
+        """Waits for the running save, and raises its error if it has failed."""
         self._run.wait()
 
     def cancel(self, step: Any = None) -> None:
@@ -182,9 +234,28 @@ class Checkpointer:
     # Restoring
 
     def load(self, step: Any = None, abstract_state: Any = None, *, checkpointable_name: str = _STATE) -> Any:
+        """As `load_checkpointables`, for the one tree under the name `checkpointable_name`."""
         return self.load_checkpointables(step, {checkpointable_name: abstract_state})[checkpointable_name]
 
     def load_checkpointables(self, step: Any = None, abstract_checkpointables: Any = None) -> dict[str, Any]:
+        """Reads exactly this step, and checks what it reads. All processes must call it.
+
+            loaded = checkpointer.load_checkpointables(400, {"state": abstract_state, "data": batches})
+
+        Args:
+            step: its number, one of `checkpoints`, or None for the latest.
+            abstract_checkpointables: by name, the targets of what to read. None reads all as it is stored.
+
+        Returns:
+            The checkpointables, by name. Iterators and stateful ones are also set in place.
+
+        Raises:
+            StepNotFoundError: Orbax's, if there is no such step.
+            KeyError: it lacks a checkpointable.
+            MismatchError: it does not fit the target. It is a `ValueError`.
+            DamageError: it is damaged. The newest step is then set aside, if there is an older one and no
+                other job is writing here.
+        """
         restored = self._restore(self._find(step).step, abstract_checkpointables)
         return restored.items
 
@@ -216,9 +287,11 @@ class Checkpointer:
         )
 
     def metadata(self, step: Any = None) -> Any:
+        """Orbax's `CheckpointMetadata` of a step, by default the latest, with the outline of its state."""
         return self._metadata(step, ocp.v1.metadata)
 
     def checkpointables_metadata(self, step: Any = None) -> Any:
+        """As `metadata`, with the outline of each checkpointable, by name."""
         return self._metadata(step, ocp.v1.checkpointables_metadata)
 
     def _metadata(self, step: Any, read: Callable[[epath.Path], Any]) -> Any:
@@ -238,6 +311,7 @@ class Checkpointer:
         )
 
     def root_metadata(self) -> Any:
+        """Orbax's `RootMetadata`, with the run's `custom_metadata`."""
         return training.RootMetadata(directory=self.directory, custom_metadata=self._run.root_metadata())
 
     save_pytree, save_pytree_async, load_pytree, pytree_metadata = save, save_async, load, metadata
@@ -245,6 +319,7 @@ class Checkpointer:
     # Leaving
 
     def close(self) -> None:
+        """Waits for the running save, raises its error, if any, and releases the folder."""
         self._run.close()
 
     def __enter__(self) -> Self:

@@ -60,6 +60,8 @@ def load_checkpointables(
 ) -> dict[str, Any]:
     """As `load`, for several of a step's checkpointables.
 
+        loaded = load_checkpointables("runs/demo/400", {"state": abstract_state, "notes": None})
+
     Args:
         path: a step.
         abstract_checkpointables: what to read, by name; None for all; or a function that makes such a dict

@@ -46,7 +46,9 @@ def difference(got, want):
 def seen(value):
     """In plain values that compare equal only if types, bits and placement do."""
     if isinstance(value, jax.Array):
-        data = jax.random.key_data(value) if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else value
+        data = (
+            jax.random.key_data(value) if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else value
+        )
         shards = [(x.device.id, x.index, np.asarray(x.data).tobytes()) for x in data.addressable_shards]
         return "jax", str(value.dtype), value.shape, sorted(shards, key=lambda shard: shard[0])
     if isinstance(value, np.ndarray | np.generic):

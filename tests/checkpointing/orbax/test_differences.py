@@ -64,7 +64,9 @@ def test_what_orbaxs_own_handlers_read_is_checked_first(tmp_path):
         manager.save(0, args=args.Composite(tree=args.PyTreeSave(tree(0)), generator=generator))
         manager.wait_until_finished()
         damage_value(tmp_path / "0/tree", tree(0)["w"])
-        renamed = args.PyTreeRestore({"v": 0}, {"v": ocp.RestoreArgs()}, {"v": ocp.Transform(original_key="w")})
+        renamed = args.PyTreeRestore(
+            {"v": 0}, {"v": ocp.RestoreArgs()}, {"v": ocp.Transform(original_key="w")}
+        )
         with pytest.raises(checkpointing.DamageError, match="checksum does not match"):
             manager.restore(0, args=args.Composite(tree=renamed))
         flip_bit(tmp_path / "0/generator/np_random_key_metadata/metadata")

@@ -35,7 +35,10 @@ def a_training_loop_with_items_of_all_kinds_sees_the_same(folder):
                         text=test_v0.TextArgs(),
                         key=args.JaxRandomKeyRestore(everywhere),
                     )
-                    yield manager.restore(manager.best_step(), args=wanted), manager.metadata().custom_metadata
+                    yield (
+                        manager.restore(manager.best_step(), args=wanted),
+                        manager.metadata().custom_metadata,
+                    )
                 key = jax.jit(jax.random.key, out_shardings=everywhere.sharding)(step)
                 items = args.Composite(
                     state=args.StandardSave(state(step)),

@@ -93,7 +93,9 @@ class Assets(ocp.AsyncCheckpointHandler):
             args.write(directory)
 
     async def async_save(self, directory, args):
-        return [ocp.future.CommitFutureAwaitingContractedSignals(asyncio.to_thread(self.save, directory, args))]
+        return [
+            ocp.future.CommitFutureAwaitingContractedSignals(asyncio.to_thread(self.save, directory, args))
+        ]
 
     def restore(self, *given, **keywords):
         raise NotImplementedError
@@ -173,11 +175,17 @@ def maxtext_on_v0(first, second, folder):
 
     for library, last in ((first, 3), (second, 7)):
         manager, start = opened(library), 0
-        current, data = linen_step(linen_state()), iter(grain.MapDataset.range(99).shuffle(0).to_iter_dataset())
+        current, data = (
+            linen_step(linen_state()),
+            iter(grain.MapDataset.range(99).shuffle(0).to_iter_dataset()),
+        )
         if (latest := manager.latest_step()) is not None:
             shapes = abstract(current)
             how = jax.tree.map(lambda x: ocp.ArrayRestoreArgs(sharding=x.sharding), shapes)
-            wanted = {"items": args.PyTreeRestore(shapes, how), "iter": grain.checkpoint.CheckpointRestore(data)}
+            wanted = {
+                "items": args.PyTreeRestore(shapes, how),
+                "iter": grain.checkpoint.CheckpointRestore(data),
+            }
             current, start = manager.restore(latest, args=args.Composite(**wanted))["items"], latest + 1
             yield outline(manager.item_metadata(latest)["items"])
         for step in range(start, last + 1):
@@ -218,7 +226,11 @@ def random_calls(seed, first, second, folder):
                 saved = args.JsonSave({"value": draw.random()})
                 if call == "save":
                     step += draw.choice([0, 1, 1, 2])
-                    yield call, manager.should_save(step), attempt(manager.save, step, args=saved, metrics=metrics)
+                    yield (
+                        call,
+                        manager.should_save(step),
+                        attempt(manager.save, step, args=saved, metrics=metrics),
+                    )
                 elif call == "force":
                     yield call, attempt(manager.save, near, args=saved, metrics=metrics, force=True)
                 else:

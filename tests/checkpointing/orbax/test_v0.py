@@ -116,7 +116,9 @@ def several_items_of_all_kinds(first, second, folder):
         yield manager.restore(1)
         how = ocp.ArrayRestoreArgs(sharding=sharding((2,), "x"))
         some = args.Composite(
-            array=args.ArrayRestore(restore_args=how), key=args.JaxRandomKeyRestore(), notes=args.JsonRestore()
+            array=args.ArrayRestore(restore_args=how),
+            key=args.JaxRandomKeyRestore(),
+            notes=args.JsonRestore(),
         )
         restored = manager.restore(1, args=some)
         yield restored, restored.notes

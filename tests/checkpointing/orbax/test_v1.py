@@ -150,7 +150,9 @@ def policies_deleting_and_overwriting(first, second, folder):
         "preservation_policy": keeping.AnyPreservationPolicy(
             [keeping.LatestN(2), keeping.BestN(get_metric_fn=lambda metrics: -metrics["loss"], n=1)]
         ),
-        "step_name_format": ocp.path.step.standard_name_format(step_prefix="step", step_format_fixed_length=3),
+        "step_name_format": ocp.path.step.standard_name_format(
+            step_prefix="step", step_format_fixed_length=3
+        ),
     }
 
     def save(step, **more):

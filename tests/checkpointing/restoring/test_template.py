@@ -1,4 +1,4 @@
-"""A restore gives what was saved, in the form and the place that the template asks for, or refuses by leaf."""
+"""A restore gives what was saved, in the form and the place that the template asks for, or refuses it."""
 
 import gc
 
