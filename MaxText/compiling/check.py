@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 
+from ..checkpointing.saving.off_device import DEVICE_HEADROOM
 from ..pyconfig import Config
 from ..runtime.errors import UsageError
 from .programs import TRAINING, Meshes, device_bytes, programs
@@ -28,9 +29,10 @@ def check(config: Config, target: Target, compiling: bool) -> bool:
     axes = ", ".join(f"{axis}={size}" for axis, size in meshes.training.shape.items())
     print(f"  {'compiled' if compiling else 'lowered only'}; mesh {axes}", flush=True)
 
-    def report(name: str, nbytes: float, note: str = "") -> bool:
-        fits = nbytes <= target.nbytes
-        amount = f"{'' if compiling else 'at least '}{nbytes / 2**30:6.2f} of {target.nbytes / 2**30:.2f} GiB"
+    def report(name: str, nbytes: float, note: str = "", share: float = 1) -> bool:
+        limit = share * target.nbytes
+        fits = nbytes <= limit
+        amount = f"{'' if compiling else 'at least '}{nbytes / 2**30:6.2f} of {limit / 2**30:.2f} GiB"
         print(f"  {name:<32}{amount}  {'' if fits else 'DOES NOT FIT  '}{note}".rstrip(), flush=True)
         return fits
 
@@ -53,7 +55,8 @@ def check(config: Config, target: Target, compiling: bool) -> bool:
         if program.name == TRAINING:  # A snapshot is a copy of the state, at most, and runs no program.
             wanted = config.checkpoint_device_snapshot
             note = "" if wanted else "checkpoint_device_snapshot is off"
-            fits = report("the same with a device snapshot", nbytes + device_bytes(program.held), note)
+            both = nbytes + device_bytes(program.held)
+            fits = report("the same with a device snapshot", both, note, DEVICE_HEADROOM)
             verdicts.append(fits or not wanted)
     return all(verdicts)
 

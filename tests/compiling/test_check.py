@@ -32,7 +32,10 @@ def test_every_shipped_config_lowers_and_the_report_says_that_this_is_all(capsys
 def test_a_state_that_is_larger_than_its_chips_fails(capsys):
     assert main(["--lower-only", "--target=v5e-4", "tpu/one_slice.yml", "model_name=llama2-7b"]) == 1
     # 6.74 billion parameters and two moments, of 4 bytes, over 4 chips.
-    assert re.search(r"train step +at least +18\.83 of 15\.75 GiB  DOES NOT FIT", capsys.readouterr().out)
+    report = capsys.readouterr().out
+    assert re.search(r"train step +at least +18\.83 of 15\.75 GiB  DOES NOT FIT", report)
+    # A save takes no snapshot that would fill the last tenth of a device.
+    assert re.search(r"snapshot +at least +37\.65 of 14\.1\d GiB", report)
 
 
 @pytest.mark.parametrize(

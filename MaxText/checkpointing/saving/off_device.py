@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-_DEVICE_HEADROOM = 0.9
+DEVICE_HEADROOM = 0.9
+"""The share of a device that the program and its snapshots may fill."""
 _PINNED = "pinned_host"
 
 
@@ -109,7 +110,7 @@ class Room:
             peak = stats.get("peak_bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0)
             # Our earlier copies are part of that peak, and must not count twice.
             cls._program_needs[device] = max(cls._program_needs[device], peak - cls._most_taken[device])
-            limit = _DEVICE_HEADROOM * stats.get("bytes_limit", math.inf)
+            limit = DEVICE_HEADROOM * stats.get("bytes_limit", math.inf)
             if cls._program_needs[device] + taken[device] > limit:
                 return None
         cls._most_taken |= taken

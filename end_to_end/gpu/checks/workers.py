@@ -19,7 +19,10 @@ class Setting(NamedTuple):
 
     def environment(self) -> dict[str, str]:
         """One GPU, and one cache, so that each program is compiled once."""
+        # JAX's usual three quarters of 80 GB leave no room for a snapshot of the large state.
+        is_chosen = any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ)
         return os.environ | {
+            **({} if is_chosen else {"XLA_CLIENT_MEM_FRACTION": "0.9"}),
             "JAX_CUDA_VISIBLE_DEVICES": "0",
             "JAX_NUM_CPU_DEVICES": "1",
             "JAX_COMPILATION_CACHE_DIR": str(self.folder / "compiled"),
