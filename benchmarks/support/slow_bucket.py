@@ -20,12 +20,13 @@ import tempfile
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tests.support.bucket import BUCKET, emulator_environment
 
 _BLOCK_BYTES = 2**20
+_PAGE_ITEMS = 1000
 _LONG_AGO = "2020-01-01T00:00:00.000Z"
 
 
@@ -87,8 +88,6 @@ class SlowBucket(http.server.ThreadingHTTPServer):
         self.latency, self.bandwidth, self.stream = latency, bandwidth, stream
         self.settings: dict[str, Any] = {}
         """The bucket's own, such as "softDeletePolicy"."""
-        self.meddle: Callable[[str, str, int], int | None] = lambda method, url, nbytes: None
-        """Sees each request first. It may hold it up, or return a status to refuse it with."""
         self.log: list[Request] = []
         self._objects: dict[str, _Object] = {}
         self._uploads: dict[str, tuple[dict[str, str], bytearray]] = {}
@@ -110,8 +109,6 @@ class SlowBucket(http.server.ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
     def answer(self, method: str, url: str, headers: Any, body: bytes) -> _Reply:
-        if status := self.meddle(method, url, len(body)):
-            return _error(status)
         path, _, query_text = url.partition("?")
         query = dict(urllib.parse.parse_qsl(query_text))
         route = re.fullmatch(rf"(/upload|/download)?/storage/v1/b/{BUCKET}(/o)?(?:/(.*))?", path)
@@ -192,15 +189,19 @@ class SlowBucket(http.server.ThreadingHTTPServer):
 
     def _list(self, query: dict[str, str]) -> _Reply:
         prefix, start, end = (query.get(key, "") for key in ("prefix", "startOffset", "endOffset"))
-        items, folders = [], set()
+        items: list[dict[str, str]] = []
+        folders, more, start = set(), {}, max(start, query.get("pageToken", ""))
         for name in sorted(self._objects):
             if name.startswith(prefix) and start <= name and (not end or name < end):
+                if len(items) == _PAGE_ITEMS:
+                    more = {"nextPageToken": name}
+                    break
                 folder, slash, _ = name.removeprefix(prefix).partition("/")
                 if slash and query.get("delimiter"):
                     folders.add(f"{prefix}{folder}/")
                 else:
                     items.append(self._describe(name))
-        return _Reply(200, {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)})
+        return _Reply(200, {"kind": "storage#objects", "items": items, "prefixes": sorted(folders), **more})
 
     def _describe(self, name: str) -> dict[str, str]:
         data, generation = self._objects[name]

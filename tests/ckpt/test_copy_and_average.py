@@ -194,12 +194,12 @@ def test_neither_holds_a_whole_array(tmp_path):
 
 
 @pytest.mark.slow
-def test_copies_go_into_a_bucket_within_it_and_out_again(tmp_path, bucket):
+def test_copies_go_into_a_bucket_within_it_and_out_again(tmp_path, any_bucket):
     run = save(tmp_path / "run", {1: state_with(states.noise((600,)))})
     for source, out in (
-        (run, f"{bucket}/a/1"),
-        (f"{bucket}/a", f"{bucket}/b"),
-        (f"{bucket}/b", tmp_path / "c"),
+        (run, f"{any_bucket}/a/1"),
+        (f"{any_bucket}/a", f"{any_bucket}/b"),
+        (f"{any_bucket}/b", tmp_path / "c"),
     ):
         ckpt_json("copy", source, out)
     assert ckpt_json("diff", run, tmp_path / "c")["identical"]

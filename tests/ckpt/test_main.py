@@ -84,19 +84,19 @@ def test_stored_text_cannot_drive_the_terminal(tmp_path):
 
 
 @pytest.mark.slow
-def test_every_command_works_in_a_bucket(bucket):
-    save(bucket, {step: {"w": np.full(600, step, np.float32)} for step in (1, 2)})
-    assert ckpt_json("inspect", bucket, "--stats")["statistics"]["w"]["mean"] == 2
-    assert [step["state"] for step in ckpt_json("verify", bucket)["steps"]] == ["good", "good"]
-    assert ckpt_json("diff", f"{bucket}/1", f"{bucket}/2", status=1)["values"]["w"]["max_abs"] == 1
-    assert ckpt_json("rewind", bucket, 1)["continues_from"] == 1
-    assert [step["state"] for step in ckpt_json("ls", bucket)["steps"]] == ["good", "set aside"]
-    assert ckpt_json("rewind", bucket, "--undo")["continues_from"] == 2
-    assert ckpt_json("pin", bucket, 1)["pinned"]
-    ckpt_json("rewind", bucket, 1)
-    assert len(ckpt_json("prune", bucket)["deleted"]) == 1
-    assert [(step["step"], step["pinned"]) for step in ckpt_json("ls", bucket)["steps"]] == [(1, True)]
-    assert not ckpt_json("verify", bucket)["damaged"]
+def test_every_command_works_in_a_bucket(any_bucket):
+    save(any_bucket, {step: {"w": np.full(600, step, np.float32)} for step in (1, 2)})
+    assert ckpt_json("inspect", any_bucket, "--stats")["statistics"]["w"]["mean"] == 2
+    assert [step["state"] for step in ckpt_json("verify", any_bucket)["steps"]] == ["good", "good"]
+    assert ckpt_json("diff", f"{any_bucket}/1", f"{any_bucket}/2", status=1)["values"]["w"]["max_abs"] == 1
+    assert ckpt_json("rewind", any_bucket, 1)["continues_from"] == 1
+    assert [step["state"] for step in ckpt_json("ls", any_bucket)["steps"]] == ["good", "set aside"]
+    assert ckpt_json("rewind", any_bucket, "--undo")["continues_from"] == 2
+    assert ckpt_json("pin", any_bucket, 1)["pinned"]
+    ckpt_json("rewind", any_bucket, 1)
+    assert len(ckpt_json("prune", any_bucket)["deleted"]) == 1
+    assert [(step["step"], step["pinned"]) for step in ckpt_json("ls", any_bucket)["steps"]] == [(1, True)]
+    assert not ckpt_json("verify", any_bucket)["damaged"]
 
 
 def test_long_work_shows_progress_and_short_work_does_not(capsys, monkeypatch):

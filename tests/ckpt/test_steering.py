@@ -64,9 +64,9 @@ def test_a_library_users_manager_saves_and_stops_on_request(tmp_path, quickly):
 
 
 @pytest.mark.slow
-def test_requests_travel_through_a_bucket(bucket, monkeypatch):
+def test_requests_travel_through_a_bucket(any_bucket, monkeypatch):
     monkeypatch.setattr(lease, "REFRESH_SECONDS", 0.5)
-    steer(bucket)
+    steer(any_bucket)
 
 
 @pytest.mark.parametrize("command", ["save-now", "stop"])

@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pytest
 
-from MaxText.runtime.bounded_io import for_each
 from MaxText.runtime.storage import locate
 
 ODD_NAMES = ["a b", "a+b", "50%20#?", "[1]*{x}", "模型 café", "a=b&c", "'\"<x>", "~tilde", "trailing."]
@@ -77,7 +76,7 @@ def test_the_version_changes_with_the_file(root):
 
 def test_nothing_is_created_over_a_file(root):
     if is_emulated(root):
-        pytest.skip("test_gs.py checks gs:// against a server that honours conditions")
+        pytest.skip("test_buckets.py checks gs:// against a server that honours conditions")
     (root / "file").create([b"first"])
     with pytest.raises(FileExistsError):
         (root / "file").create([b"second"])
@@ -135,10 +134,3 @@ def test_patterns_match_files_as_in_a_shell(root, pattern, matches):
     for name in ("a.txt", "b.txt", "a.gz", "web/c.txt", "web/old/d.txt"):
         (root / name).write_bytes(b"x")
     assert (root / pattern).glob() == [root / name for name in matches.split()]
-
-
-@pytest.mark.slow
-def test_a_listing_goes_on_past_a_thousand_keys(s3_bucket):
-    root, names = locate(s3_bucket), [f"{number:04}" for number in range(1010)]
-    for_each(names, lambda name: (root / name).write_bytes(b""))
-    assert root.children() == sorted(root.files()) == [file.name for file in (root / "*").glob()] == names

@@ -92,15 +92,15 @@ def test_a_restart_finds_its_programs_in_the_bucket_beside_the_checkpoints(bucke
     assert run.steps() == [2]
 
 
-def test_everything_can_live_in_a_bucket(tmp_path, bucket):
+def test_everything_can_live_in_a_bucket(tmp_path, any_bucket):
     text = "".join(f"line {number} of the corpus\n" for number in range(300)).encode()
-    (locate(bucket) / "data/text.txt").write_bytes(text)
+    (locate(any_bucket) / "data/text.txt").write_bytes(text)
     flags = {
-        "grain_train_files": f"{bucket}/data/*.txt",
+        "grain_train_files": f"{any_bucket}/data/*.txt",
         "data_cache_dir": tmp_path,
         "max_num_checkpoints_to_keep": 2,
     }
-    run = Run(f"{bucket}/run", enable_tensorboard=True, **flags)
+    run = Run(f"{any_bucket}/run", enable_tensorboard=True, **flags)
     run.train(processes=2, steps=6)
     first = run.history()
     kept = locate(run.metrics_file).read_bytes().splitlines(keepends=True)[:-2]

@@ -97,8 +97,18 @@ class GcsLocation(BucketLocation):
         return sorted(type(self)(path) for path, info in found.items() if info["type"] == "file")
 
     def write_bytes(self, data: bytes) -> None:
-        with self._client() as client:
-            client.pipe_file(self.path, data)
+        """A run's first write is of this kind, so it says why a bucket takes none."""
+        try:
+            with self._client() as client:
+                client.pipe_file(self.path, data)
+        except FileNotFoundError as error:
+            raise SetUpError(f"There is no bucket {self.bucket!r}. Create it, or check its name.") from error
+        except OSError as error:
+            from gcsfs.retry import is_retriable
+
+            if not is_retriable(error.__cause__):
+                self._usable_settings()
+            raise
 
     def create(self, parts: Iterable[Buffer]) -> None:
         data, store = b"".join(parts), _store(self.bucket)
@@ -149,6 +159,19 @@ class GcsLocation(BucketLocation):
 
     def check_for_run(self) -> None:
         _require_plain_credentials()
+        name, settings = f"gs://{self.bucket}", self._usable_settings()
+        if seconds := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+            logger.warning(
+                "%s has soft delete, so each deleted step is billed for %g more days. To end that: gcloud "
+                "storage buckets update %s --clear-soft-delete",
+                name,
+                seconds / 86400,
+                name,
+            )
+        if settings.get("versioning", {}).get("enabled"):
+            self._warn_of_versions()
+
+    def _usable_settings(self) -> dict[str, Any]:
         name, settings = f"gs://{self.bucket}", self._settings("b/{}") or self._settings("b/{}/storageLayout")
         if settings.get("locationType") == "zone":
             raise SetUpError(
@@ -160,16 +183,7 @@ class GcsLocation(BucketLocation):
                 f"{name} has a retention policy, which forbids replacing and deleting files. A run does "
                 "both. Use another bucket, and copy the steps that must be locked to this one."
             )
-        if seconds := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
-            logger.warning(
-                "%s has soft delete, so each deleted step is billed for %g more days. To end that: gcloud "
-                "storage buckets update %s --clear-soft-delete",
-                name,
-                seconds / 86400,
-                name,
-            )
-        if settings.get("versioning", {}).get("enabled"):
-            self._warn_of_versions()
+        return settings
 
     def _settings(self, request: str) -> dict[str, Any]:
         """Nothing, if they cannot be read: the right to write objects does not include the bucket's own."""
@@ -184,12 +198,13 @@ parse = GcsLocation.parse
 @functools.cache
 def _gcsfs() -> Any:
     try:
-        import gcsfs
+        # The package's default class lists the empty folders that a hierarchical bucket keeps of old steps.
+        from gcsfs.core import GCSFileSystem
     except ImportError:
         raise UsageError("gs:// paths need gcsfs: install this package with its [gcs] extra.") from None
     anonymous = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST") else {}
     # Other processes write here too, so no listing may be remembered.
-    return gcsfs.GCSFileSystem(use_listings_cache=False, cache_timeout=0, **anonymous)
+    return GCSFileSystem(use_listings_cache=False, cache_timeout=0, **anonymous)
 
 
 @functools.cache

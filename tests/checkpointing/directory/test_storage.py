@@ -25,11 +25,14 @@ def state_at(step, size=2000):
     return {"w": noise((size,), seed=step)}
 
 
-@pytest.fixture(params=["disk", "bucket", "mount"])
+BUCKETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("bucket", "s3_bucket")]
+
+
+@pytest.fixture(params=["disk", "mount", *BUCKETS])
 def folder(request, tmp_path, monkeypatch):
     if request.param == "mount":  # as gcsfuse: files can be renamed, folders cannot
         refuse_renaming(monkeypatch, os.path.isdir)
-    return locate(request.getfixturevalue("bucket") if request.param == "bucket" else tmp_path)
+    return locate(request.getfixturevalue(request.param) if "bucket" in request.param else tmp_path)
 
 
 def refuse_renaming(monkeypatch, condition, replace=os.replace):
@@ -102,16 +105,16 @@ def test_saving_retention_and_fallback_work_on_every_kind_of_storage(folder, use
     assert_same(checkpointing.load(folder / "2/items", state_at(9)), state_at(5))
 
 
-def test_a_step_copied_between_disk_and_bucket_restores_and_is_kept(tmp_path, bucket):
+def test_a_step_copied_between_disk_and_bucket_restores_and_is_kept(tmp_path, any_bucket):
     def copy(source, target):
         for name in source.files():
             (target / name).write_bytes((source / name).read_bytes())
 
     save(tmp_path / "a", state_at(1), step=1)
-    copy(locate(tmp_path / "a/1"), locate(bucket) / "1")
-    assert_same(restore(bucket, state_at(0)).state, state_at(1))
-    save(bucket, state_at(2), step=2)
-    copy(locate(bucket), locate(tmp_path / "b"))
+    copy(locate(tmp_path / "a/1"), locate(any_bucket) / "1")
+    assert_same(restore(any_bucket, state_at(0)).state, state_at(1))
+    save(any_bucket, state_at(2), step=2)
+    copy(locate(any_bucket), locate(tmp_path / "b"))
     with manager(tmp_path / "b") as restorer:
         assert_same(restorer.restore(state_at(0)).state, state_at(2))
         assert restorer.all_steps() == [1, 2]
@@ -124,6 +127,7 @@ class Interrupted(Exception):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["delete", "set_aside"])
 def test_an_interrupted_removal_leaves_whole_steps_and_the_next_start_tidies(folder, action, monkeypatch):
     """It is cut off before each of its changes in turn, with one change at a time."""
@@ -166,6 +170,40 @@ def test_an_interrupted_removal_leaves_whole_steps_and_the_next_start_tidies(fol
     assert outcomes == {0, 1}
 
 
+def move_by_copy(run):
+    commit.ByMarker(locate(run), "0" * 16).move(locate(run / "0"), locate(run / "moved"), Progress())
+
+
+def test_a_step_that_cannot_be_listed_in_full_is_not_moved_by_a_copy(tmp_path, monkeypatch):
+    def scandir(folder, scandir=os.scandir):
+        if str(folder).endswith("/0/items/ocdbt.process_0"):
+            raise OSError(errno.EIO, "Input/output error")
+        return scandir(folder)
+
+    save(tmp_path, state_at(0))
+    before = contents(tmp_path / "0")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        with pytest.raises(OSError, match="Input/output error"):
+            move_by_copy(tmp_path)
+    assert contents(tmp_path / "0") == before
+
+
+def test_a_copy_is_synced_before_any_of_its_original_goes(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if contents(tmp_path / "0") == before:
+            synced[os.fstat(descriptor).st_ino] = {file.name for file in files_in(tmp_path / "moved")}
+
+    save(tmp_path, state_at(0))
+    before, synced = contents(tmp_path / "0"), {}
+    monkeypatch.setattr(os, "fsync", fsync)
+    move_by_copy(tmp_path)
+    copies = [tmp_path / "moved", *(tmp_path / "moved").rglob("*")]
+    assert [path for path in copies if path.stat().st_ino not in synced] == []
+    assert synced[copies[0].stat().st_ino] == {file.name for file in before}  # all names, and no note
+    assert not (tmp_path / "0").exists()
+
+
 @pytest.mark.parametrize("use_ocdbt", [True, False])
 def test_the_newest_launch_wins_and_a_step_never_holds_both_jobs_data(folder, use_ocdbt):
     writing, may_go_on = threading.Event(), threading.Event()
@@ -184,9 +222,7 @@ def test_the_newest_launch_wins_and_a_step_never_holds_both_jobs_data(folder, us
     winner = checkpointing.open_checkpoint(folder).manifest.launch_id
     with pytest.raises(checkpointing.SupersededError, match=rf"newer launch {winner} \(pid {os.getpid()} on"):
         older.close()
-    if (
-        not folder.capabilities.file_system and not use_ocdbt
-    ):  # unlike a real bucket, the emulator lets a file be replaced
+    if str(folder).startswith("gs://") and not use_ocdbt:  # the emulator lets a file be replaced
         with pytest.raises(checkpointing.DamageError, match="belongs to another save"):
             restore(folder, newer_state)
     else:

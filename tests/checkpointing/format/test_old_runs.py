@@ -163,8 +163,8 @@ def test_a_layout_that_we_do_not_read_is_named_and_never_called_damage(tmp_path,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("run", [WITHOUT_INDEX, "orbax-0.4.3/default", "orbax-0.6.4/flax", RUNS[-1]])
-def test_an_old_run_that_was_copied_into_a_bucket_is_resumed(bucket, run):
-    assert_same(restore(copy(run, bucket), blank(run)).state, expected(run))
+def test_an_old_run_that_was_copied_into_a_bucket_is_resumed(any_bucket, run):
+    assert_same(restore(copy(run, any_bucket), blank(run)).state, expected(run))
 
 
 @pytest.mark.slow

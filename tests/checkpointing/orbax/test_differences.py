@@ -206,8 +206,8 @@ def test_a_tree_is_loaded_by_its_own_folder_and_a_partial_load_names_what_it_lac
 
 
 @pytest.mark.slow
-def test_a_run_in_a_bucket(bucket):
-    save(bucket, [1, 2], max_to_keep=1, step_prefix="model")
-    assert_same(resume(bucket, step_prefix="model"), (2, tree(2)))
-    with CheckpointManager(bucket) as manager:
+def test_a_run_in_a_bucket(any_bucket):
+    save(any_bucket, [1, 2], max_to_keep=1, step_prefix="model")
+    assert_same(resume(any_bucket, step_prefix="model"), (2, tree(2)))
+    with CheckpointManager(any_bucket) as manager:
         assert manager.all_steps() == [2]
