@@ -311,7 +311,7 @@ def _step_names(name_format: Any) -> StepNames:
     """Any format will do that puts a prefix before the number, with or without zeros."""
     first = name_format.build_name(0)
     prefix = name_format.build_name(10**40).removesuffix(str(10**40))
-    names = StepNames(prefix, len(first) - len(prefix))
+    names = StepNames(prefix, max(0, len(first) - len(prefix)))
     fits = all(name_format.build_name(step) == names.of(step) for step in (0, 7, 1234, 10**12))
     refuse(step_name_format=not fits or prefix[-1:] not in ("", "_", "-") or "/" in prefix)
     return names
