@@ -6,9 +6,13 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
+"""For `jax.set_mesh`, which up to jax 0.9 does not take None."""
 
 
 def carrying_settings(function: Callable[P, T]) -> Callable[P, T]:

@@ -10,6 +10,8 @@ _CACHE_LINE = 64
 
 
 def checksum(data: bytes | memoryview | np.ndarray) -> int:
+    if isinstance(data, memoryview):  # which older releases of the library refuse
+        data = np.asarray(data)
     return google_crc32c.value(raw_bytes(data) if isinstance(data, np.ndarray) else data)
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, PartitionSpec
 
+from ...runtime.jax_settings import NO_MESH
 from ..arrays.tree import Shape
 
 ALIGNMENT = 64
@@ -76,7 +77,7 @@ def device_blanks(wishes: Sequence[Wish | None]) -> list[dict[Any, Blank] | None
     found: dict[int, dict[Any, Blank]] = {}
     for devices, some in by_devices.items():
         if len(devices) * sum(wish.nbytes for wish in some.values()) >= _WORTH_COMPILING_BYTES:
-            with jax.set_mesh(None):
+            with jax.set_mesh(NO_MESH):
                 arrays = jax.block_until_ready(_allocator(tuple(some.values()))())
             for (number, wish), array in zip(some.items(), arrays, strict=True):
                 found[number] = {x: _blank(array.addressable_data(at), wish) for at, x in enumerate(devices)}

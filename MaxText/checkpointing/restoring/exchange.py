@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...runtime.distributed import compile_alike
+from ...runtime.jax_settings import NO_MESH
 from .buffers import aligned_empty
 from .exchange_plan import ExchangePlanner, slot_width
 from .plan import Route
@@ -39,7 +40,7 @@ class Exchange:
     ) -> None:
         """Given the bytes of the routes that this process read, adds those of the others that it is on."""
         layout = self._planner.layout(route_bytes)
-        with jax.set_mesh(None):  # the caller's is not ours
+        with jax.set_mesh(NO_MESH):  # the caller's is not ours
             table = layout.to_deliver(self._swap(layout.to_spread(held), on_transfer))
             held |= layout.received(self._swap(table, on_transfer))
 

@@ -124,13 +124,15 @@ def test_a_manager_in_a_job_that_was_not_joined_says_what_to_call(tmp_path):
 
 
 def test_a_fork_can_copy_the_module_and_call_it_by_maxtexts_names(tmp_path):
+    """It needs none of the packages that only our trainer uses."""
     for package in ("checkpointing", "runtime"):
         shutil.copytree(REPOSITORY / "MaxText" / package, tmp_path / "fork" / package)
     script = """
         import sys, types
         import jax, jax.numpy as jnp
-        sys.modules["MaxText"] = None
+        sys.modules.update(dict.fromkeys(["MaxText", "grain", "optax", "tensorboardX", "tqdm", "xopen"]))
         from fork import checkpointing as c
+        from fork.checkpointing import orbax
 
         class Grain:
             at = 0
@@ -153,6 +155,7 @@ def test_a_fork_can_copy_the_module_and_call_it_by_maxtexts_names(tmp_path):
         print(c.load_state_if_possible(None, None, "", "run/2", abstract)[0]["items"]["step"])
         c.save_params_to_path("params", state["params"])
         print(c.load_params_from_path("params", abstract["params"])["params"]["w"])
+        print(orbax.load("params/0")["params"]["params"]["w"])
     """
     (result,) = run_job(["-c", textwrap.dedent(script)], cwd=tmp_path)
     assert result.stdout.splitlines() == [
@@ -160,6 +163,7 @@ def test_a_fork_can_copy_the_module_and_call_it_by_maxtexts_names(tmp_path):
         "5 None 7 ['save', 'restore']",
         "[0. 1. 2.]",
         "5",
+        "[0. 1. 2.]",
         "[0. 1. 2.]",
     ], result.stderr
 

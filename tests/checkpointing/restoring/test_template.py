@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, SingleDeviceShar
 from MaxText import checkpointing
 from MaxText.checkpointing import MismatchError, UsageError
 from MaxText.checkpointing.restoring.assembly import Assembly
+from MaxText.runtime.jax_settings import NO_MESH
 from tests.support.states import abstract, assert_holds, damage_value, manager, mesh_of, noise, restore, save
 
 VALUES = noise((8, 4))
@@ -76,7 +77,7 @@ def test_a_device_and_a_layout_are_honoured(tmp_path):
 )
 def test_a_placement_that_cannot_be_honoured_is_refused_by_leaf(tmp_path, mesh, spec, active, reason):
     template = jax.ShapeDtypeStruct((8, 4), np.float32, sharding=NamedSharding(mesh, spec))
-    with jax.set_mesh(active), pytest.raises(UsageError, match=f"x: .*{reason}"):
+    with jax.set_mesh(active or NO_MESH), pytest.raises(UsageError, match=f"x: .*{reason}"):
         round_trip(tmp_path, VALUES, template)
 
 
