@@ -285,6 +285,7 @@ def test_what_cloud_storage_cannot_do_is_refused_and_what_costs_is_named(front, 
     with pytest.raises(checkpointing.UsageError, match="zonal"):
         front.run(go_on)
 
+    front.answer = lambda request: request.forward()
     (file := tmp_path / "federated.json").write_text(json.dumps({"type": "external_account"}))
     front.run(use_credentials, file)
     with pytest.raises(checkpointing.UsageError, match="credentials of the type 'external_account'"):
