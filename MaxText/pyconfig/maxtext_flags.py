@@ -164,8 +164,8 @@ _IDLE = {
         write_estimator_result
     """,
     "what this trainer settles by itself": """
-        generate_padding_batch_eval grain_shuffle_buffer_size override_model_config prng_impl
-        skip_jax_distributed_system
+        enable_nnx generate_padding_batch_eval grain_shuffle_buffer_size override_model_config prng_impl
+        pure_nnx pure_nnx_decoder skip_jax_distributed_system
     """,
     "inference": """
         autoregressive_decode_assert *_cache_axis_order compute_axis_order decode_sampling_*

@@ -50,7 +50,8 @@ def review(settings: Settings) -> Review:
             _judge_twin(setting, settings, found)
         else:
             _judge_foreign(setting, settings, found)
-    if found.unknown and found.refusals:  # The config is MaxText's, so these are likely to be its flags too.
+    # If the config is MaxText's, these are likely to be flags of another of its releases.
+    if found.unknown and (found.refusals or any(setting.is_default for setting in found.unknown)):
         found.refusals.append(f"Not known here at all: {_names(found.unknown)}.")
     elif found.unknown:
         found.mistakes += [f"{s.key} ({s.origin}) is not a flag." for s in found.unknown]

@@ -76,6 +76,10 @@ def test_maxtexts_own_base_is_found_from_its_tree_and_lies_below_the_preset(tmp_
     config = pyconfig.initialize([str(configs / "gpu/run.yml"), "model_name=Llama3.1-8B-Instruct"], {})
     assert (config.base_emb_dim, config.max_target_length, config.rope_type) == (4096, 2048, "llama3.1")
     assert "does not hold here: a long document is split" in notices.text
+    with (configs / "base.yml").open("a") as file:
+        file.write("of_another_release: true\n")
+    with pytest.raises(UsageError, match=r"Not known here at all: of_another_release.\n.*MaxText.upstream"):
+        pyconfig.initialize([str(configs / "gpu/run.yml")], {})
 
 
 def test_no_rule_hides_a_flag_of_ours_or_a_slip_in_one():
