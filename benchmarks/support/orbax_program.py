@@ -1,4 +1,4 @@
-"""One launch of a program for Orbax: it resumes, and saves the next step. `beside_stock` runs it."""
+"""One launch of a program for Orbax: it resumes, and saves two more steps. `beside_stock` runs it."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ def main(contender: str, folder: str, workload: str, scale: str) -> None:
     template = abstract_state(Settings(workload=workload, scale=float(scale)), mesh)
     how = ocp.checkpoint_utils.construct_restore_args(template)
     handler = ocp.PyTreeCheckpointHandler(use_compression=contender != "raw")
-    leaves, step = jax.tree.leaves(template), 0
+    leaves, start = jax.tree.leaves(template), 0
     figures: dict[str, float] = {
         "arrays": len(leaves),
         "bytes": sum(x.size * x.dtype.itemsize for x in leaves),
@@ -29,15 +29,16 @@ def main(contender: str, folder: str, workload: str, scale: str) -> None:
         if (latest := manager.latest_step()) is not None:
             started = time.perf_counter()
             state = jax.block_until_ready(manager.restore(latest, args=ocp.args.PyTreeRestore(template, how)))
-            figures["restore"], step = time.perf_counter() - started, latest + 1
+            figures["restore"], start = time.perf_counter() - started, latest + 1
             Values("normal", latest).check(state, template, contender)
-        state = Values("normal", step).fill(template)
-        started = time.perf_counter()
-        manager.save(step, args=ocp.args.PyTreeSave(state))
-        figures["pause"] = time.perf_counter() - started
-        manager.wait_until_finished()
-        figures["save"] = time.perf_counter() - started
-    print("figures:", json.dumps({"step": step, **figures}))
+        for step in (start, start + 1):
+            state = Values("normal", step).fill(template)
+            started = time.perf_counter()
+            manager.save(step, args=ocp.args.PyTreeSave(state))
+            figures["pause"] = time.perf_counter() - started
+            manager.wait_until_finished()
+            figures["save"] = time.perf_counter() - started
+            print("figures:", json.dumps({"step": step, **figures}))
 
 
 if __name__ == "__main__":
