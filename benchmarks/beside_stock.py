@@ -22,7 +22,7 @@ from tests.support import maxtext as theirs
 from tests.support.processes import run_job
 
 Launch = Callable[[str, pathlib.Path, int], str]
-"""Takes a contender, its folder and the launch's number. Returns what was printed, with figures for each save."""
+"""Takes a contender, its folder and the launch's number. Returns its output, with each save's figures."""
 
 DEVICES = 8
 WORKLOADS = ("large", "small")
