@@ -49,8 +49,9 @@ def progress_bar(label: str, total_bytes: int) -> Any:
     """A tqdm bar for work that turns out to be long: in place on a terminal, and else a line now and then."""
     import tqdm
 
-    seconds, ending = (0.5, "") if sys.stderr.isatty() else (_SECONDS_BETWEEN_LINES, "\n")
+    seconds, file = (0.5, sys.stderr) if sys.stderr.isatty() else (_SECONDS_BETWEEN_LINES, _Lines())
     return tqdm.tqdm(
+        file=file,
         desc=printable(label),
         total=total_bytes,
         unit="B",
@@ -59,5 +60,13 @@ def progress_bar(label: str, total_bytes: int) -> Any:
         delay=seconds,
         mininterval=seconds,
         leave=False,
-        bar_format="{desc}: {percentage:.0f}% of {total_fmt}B, {rate_fmt}, {remaining} left" + ending,
+        bar_format="{desc}: {percentage:.0f}% of {total_fmt}B, {rate_fmt}, {remaining} left",
     )
+
+
+class _Lines:
+    """Takes what tqdm would draw and erase on a terminal, and prints each drawing as a line."""
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)

@@ -109,4 +109,4 @@ def test_long_work_shows_progress_and_short_work_does_not(capsys, monkeypatch):
         now[0] = 20
         bar.update(1024)
     out, err = capsys.readouterr()
-    assert (out, err.strip()) == ("", "Reading: 50% of 4.00kB, 102B/s, 00:20 left")
+    assert (out, err) == ("", "Reading: 50% of 4.00kB, 102B/s, 00:20 left\n")
