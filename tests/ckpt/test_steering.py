@@ -4,7 +4,9 @@ import concurrent.futures
 import contextlib
 import itertools
 import json
+import os
 import re
+import signal
 import threading
 import time
 
@@ -15,6 +17,8 @@ from MaxText import checkpointing
 from MaxText.checkpointing.directory import lease, steering
 from tests.ckpt.tool import ckpt, ckpt_json, refusal, save
 from tests.support import states
+from tests.support.processes import Job
+from tests.support.training import Run
 
 
 @pytest.fixture
@@ -136,3 +140,18 @@ def test_a_job_of_the_first_release_is_named_as_such(tmp_path):
     del content["answers"]
     record.write_text(json.dumps(content))
     assert "older release" in refusal("stop", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_launched_trainer_saves_on_sigusr1_and_on_request_and_stays_stopped(tmp_path):
+    run = Run(tmp_path, steps=10**6, checkpoint_period=0, save_checkpoint_on_start=False, hardware="cpu")
+    launcher = ["-m", "MaxText.launch", "--processes=2", "--max-restarts=3", "--", *run.arguments()]
+    with Job(launcher, env=run.env) as job:
+        job.wait_for(r"step +1\b")
+        os.kill(int(job.wait_for(r"process 1: pid (\d+)")[1]), signal.SIGUSR1)
+        signalled = int(job.wait_for(r"Saved step (\d+)")[1])
+        asked, last = (ckpt_json(command, tmp_path)["step"] for command in ("save-now", "stop"))
+        (result,) = job.wait()
+        assert (result.returncode, job.transcript().count("process 0: pid")) == (0, 1), job.transcript()
+    assert run.steps() == [signalled, asked, last]
+    assert [step for step, _, _ in run.history()] == list(range(last + 1))
