@@ -11,6 +11,7 @@ job saves and goes on.
 """
 
 import argparse
+import contextlib
 import math
 import os
 import signal
@@ -18,7 +19,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from . import pyconfig
-from .launching.processes import Grace, Supervisor
+from .launching.processes import Environments, Grace, Supervisor
 from .launching.restarts import RestartPolicy, made_progress, newest_steps
 from .runtime import cluster
 from .runtime.errors import EXIT_PREEMPTED, CheckpointError, UsageError
@@ -27,7 +28,7 @@ from .runtime.log import log_to_console, logger
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
-    log_to_console()
+    log_to_console(timestamps=True)
     try:
         if text := pyconfig.printout([*options.arguments, *options.printing]):
             print(text)
@@ -44,31 +45,33 @@ def _launch_until_finished(options: argparse.Namespace) -> int:
     if os.name != "posix":
         raise UsageError("The launcher needs process groups. Use WSL, or run MaxText.train directly.")
     config = pyconfig.initialize(options.arguments, quiet=True)
-    command = [sys.executable, "-m", f"{__package__}.train", *options.arguments]
-    supervisor = Supervisor(Grace(options.grace_seconds, config.checkpoint_timeout_seconds))
+    command = [sys.executable, "-m", f"{__package__}.standby", f"{__package__}.train", *options.arguments]
+    grace = Grace(options.grace_seconds, config.checkpoint_timeout_seconds)
     policy = RestartPolicy(options.max_restarts, options.backoff_seconds)
     saved = newest_steps(config) if options.max_restarts else {}
 
-    while not supervisor.signals:
-        environments = _environments(options.processes, options.devices_per_process or 1)
-        status = supervisor.run(command, environments, label=options.processes is not None)
-        if supervisor.signals and status == 128 + signal.SIGTERM:
-            break  # The trainer was still starting, or is not set to save: a preemption all the same.
-        if status == 0 or supervisor.signals or not options.max_restarts:
-            return status
-        before, saved = saved, newest_steps(config)
-        pause = policy.pause_before_restart(status, made_progress(before, saved))
-        if pause is None:
-            return status
-        logger.info(
-            "Status %d; restart %d of %d in %g s.", status, policy.restarts, policy.max_restarts, pause
-        )
-        supervisor.sleep(pause)
+    with contextlib.closing(Supervisor(grace)) as supervisor:
+        while not supervisor.signals:
+            environments = _environments(options.processes, options.devices_per_process or 1)
+            stand_by = options.standby and policy.restarts < policy.max_restarts
+            status = supervisor.run(command, environments, options.processes is not None, stand_by)
+            if supervisor.signals and status == 128 + signal.SIGTERM:
+                break  # The trainer was still starting, or is not set to save: a preemption all the same.
+            if status == 0 or supervisor.signals or not options.max_restarts:
+                return status
+            supervisor.outwait_coordinator(config.jax_heartbeat_timeout_seconds)
+            before, saved = saved, newest_steps(config)
+            pause = policy.pause_before_restart(status, made_progress(before, saved))
+            if pause is None:
+                return status
+            logger.info(
+                "Status %d; restart %d of %d in %g s.", status, policy.restarts, policy.max_restarts, pause
+            )
+            supervisor.sleep(pause)
     return EXIT_PREEMPTED
 
 
-def _environments(processes: int | None, devices: int) -> dict[int, dict[str, str]]:
-    """The variables to add for each child, by process id."""
+def _environments(processes: int | None, devices: int) -> Environments:
     if processes is None:
         return {0: {}}
     coordinator, nodes, node_rank = cluster.describe_node(os.environ) or (cluster.loopback_address(), 1, 0)
@@ -99,10 +102,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("--processes", "N", _at_least(1, int), None, "how many processes to start on this machine"),
         ("--devices-per-process", "D", _at_least(1, int), None, "GPUs or virtual CPU devices for each (1)"),
         ("--max-restarts", "R", _at_least(0, int), 0, "restarts after a failure or a preemption (0)"),
-        ("--backoff-seconds", "S", _at_least(0, float), 5, "the pause, doubled if nothing was saved (5)"),
+        ("--backoff-seconds", "S", _at_least(0, float), 5, "doubled for each launch that saved nothing (5)"),
         ("--grace-seconds", "S", _at_least(0, float), 10, "time left to the peers of a failed process (10)"),
     ):
         parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=text)
+    parser.add_argument(
+        "--no-standby", dest="standby", action="store_false", help="keep no processes ready for a restart"
+    )
     for flag, text in (("--print-config", "every flag as it resolves"), ("--version", "the version")):
         parser.add_argument(flag, dest="printing", action="append_const", const=flag, help=f"print {text}")
     parser.add_argument("arguments", nargs="*", metavar="CONFIG.yml key=value", help="for MaxText.train")

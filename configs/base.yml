@@ -93,6 +93,20 @@ enable_emergency_checkpoint: false
 local_checkpoint_directory: ""
 # Save there at the steps that are multiples of this.
 local_checkpoint_period: 0
+# How many hosts hold each piece of a local step. With 2, any one host may be lost with its disk. Slices that are
+# replicas count, and the rest is sent to another slice or host during the pause.
+local_checkpoint_copies: 1
+
+# ---- Hangs and spikes: see docs/recovery.md --------------------------------------------------------------
+
+# A step, a batch or an evaluation that takes longer ends the job, with every thread's stack and a status that
+# restarts. Compiling does not count. None: ten times the longest so far, and at least 2 minutes. 0: off.
+step_timeout_seconds: None
+# After a loss spike or a step that is not finite, go back to a checkpoint and skip data, this often in the whole
+# run; then stop. 0: a spike gets a warning, and a step that is not finite stops the job.
+max_rollbacks: 0
+# How many batches a rollback skips. None: those from the checkpoint to the trouble, but at most 200.
+rollback_skip_batches: None
 
 # ---- Hardware and mesh -----------------------------------------------------------------------------------
 
@@ -111,8 +125,8 @@ dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_tensor_parallelism: 1
 # Compiled programs are kept here, which shortens restarts. Only process 0 writes, so several hosts need a
-# shared folder, such as "{checkpoint_dir}/_jax_cache". GPU hosts that do not share it do without, as do
-# several CPU processes. Empty: off.
+# shared folder, such as "{checkpoint_dir}/_jax_cache". GPU hosts that do not share it do without. CPU
+# processes each keep their own. Empty: off.
 jax_cache_dir: ~/.cache/maxtext/jax
 # Seconds to wait for all processes to join the job.
 jax_distributed_initialization_timeout: 300

@@ -226,3 +226,56 @@ def test_the_config_can_be_printed_and_then_nothing_is_started(launch):
     result = finish(launch("sys.exit(1)", "--print-config", ["steps=7"]))
     assert (result.returncode, launches(result)) == (0, 0)
     assert "\nsteps: 7 " in result.stdout
+
+
+def test_only_a_launch_that_saved_nothing_is_followed_by_a_pause(launch):
+    trainer = "launch or os.makedirs('saved/0'); sys.exit(1)"
+    with launch(trainer, "--max-restarts 2 --backoff-seconds 1000") as job:
+        job.wait_for("restart 2 of 2 in 2000 s")
+        assert "restart 1 of 2 in 0 s" in job.stdout()
+
+
+STANDING_BY = """
+from .runtime import launcher
+bridge = sys.modules.get("jax._src.xla_bridge")
+print("ready", launch, "imported" if bridge else "cold", bool(bridge and bridge.backends_are_initialized()))
+launcher.note_running()
+wait_for_file(f"fail{launch}")
+sys.exit(1)
+"""
+
+
+def standby_of(job):
+    """Waits until there is one, and it has begun its imports."""
+    trainer = int(re.findall(r"process 0: pid (\d+)", job.stdout())[-1])
+    for _ in range(1200):
+        for child in psutil.Process(job.processes[0].pid).children():
+            if child.pid != trainer and any("jaxlib" in mapped.path for mapped in child.memory_maps()):
+                return child
+        time.sleep(0.1)
+    raise AssertionError(job.transcript())
+
+
+def test_a_standby_takes_over_with_no_device_touched_and_ends_with_its_launcher(launch, tmp_path):
+    with launch(STANDING_BY, "--max-restarts 5 --backoff-seconds 0") as job:
+        job.wait_for("ready 0 cold")
+        first = standby_of(job)
+        (tmp_path / "fail0").touch()
+        job.wait_for("ready 1 imported False")
+        assert f"process 0: pid {first.pid}\n" in job.stdout()
+        (second := standby_of(job)).kill()
+        second.wait(60)
+        (tmp_path / "fail1").touch()
+        job.wait_for("ready 2 cold")
+        third = standby_of(job)
+        job.signal(0, signal.SIGKILL)
+        _, left = psutil.wait_procs([third], timeout=10)
+    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.parametrize("options", ["", "--max-restarts 5 --no-standby"])
+def test_no_standby_is_kept_where_none_is_wanted(launch, options):
+    with launch(STANDING_BY, options) as job:
+        job.wait_for("ready 0")
+        time.sleep(0.5)
+        assert len(psutil.Process(job.processes[0].pid).children()) == 2  # the trainer and its guard

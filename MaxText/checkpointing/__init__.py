@@ -14,6 +14,7 @@ from ..runtime.errors import (
     UsageError,
 )
 from ..runtime.failure import FailureWatch
+from ..runtime.watchdog import Watchdog
 from .arrays.sharding_checks import validate_sharding
 from .arrays.tree import Deferred, Leaf
 from .compat.maxtext import (
@@ -53,6 +54,7 @@ __all__ = [
     "SupersededError",
     "Surgery",
     "UsageError",
+    "Watchdog",
     "config_changes",
     "create_orbax_checkpoint_manager",
     "describe",

@@ -59,6 +59,7 @@ class Options:
     enable_emergency_checkpoint: bool = False
     local_checkpoint_directory: str = ""
     local_checkpoint_period: int = 0
+    local_checkpoint_copies: int = 1
 
     num_slices: int | None = None
     read_only: bool = False

@@ -18,6 +18,7 @@ COMMANDS = {
     "inspect": "show a step's tree, mesh, config and data position",
     "verify": "read everything, and name what is damaged",
     "diff": "compare the configs, trees and values of two steps",
+    "report": "list a run's launches, and show where its time went",
     "save-now": "have the running job save its next step",
     "stop": "have the running job save its next step and end",
     "rewind": "set later steps aside, so that the run continues from an earlier one",

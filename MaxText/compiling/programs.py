@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from .. import model
@@ -17,7 +16,6 @@ from ..training.job import mesh_of, parallelism
 from .targets import Target
 
 TRAINING = "train step"
-_BATCH = ("inputs", "targets", "inputs_position", "inputs_segmentation", "targets_segmentation")
 
 
 class Program(NamedTuple):
@@ -59,11 +57,8 @@ class Meshes(NamedTuple):
 
 def programs(config: Config, meshes: Meshes) -> Iterator[Program]:
     mesh = meshes.training
-    state, rows = model.abstract_state(config, mesh), config.global_batch(mesh.size)
-    tokens = jax.ShapeDtypeStruct(
-        (rows, config.max_target_length), jnp.int32, sharding=model.batch_sharding(mesh, rows)
-    )
-    params, moments, batch = state["params"], state["opt_state"], dict.fromkeys(_BATCH, tokens)
+    state, batch = model.abstract_state(config, mesh), model.abstract_batch(config, mesh)
+    params, moments = state["params"], state["opt_state"]
     yield Program("initial parameters", model.make_initial_params(config, mesh), (), params)
     yield Program(
         "initial optimizer state", model.make_optimizer_start(config, mesh), (params,), moments, params

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from . import position
 from .rows import Rows
 from .streaming.feed import Feed
 from .streaming.schedule import Position, Schedule
-from .streams import FIELDS, Recipe
+from .streams import FIELDS, Recipe, documents_between
 from .tokenizer import Marks
 
 
@@ -26,6 +27,11 @@ class Batch:
     arrays: dict[str, jax.Array]
     # Computed on the devices, and fetched only when asked for, so that taking a batch waits for no step.
     _summary: jax.Array = dataclasses.field(repr=False)
+    _span: tuple[Recipe, Position, Position] | None = dataclasses.field(default=None, repr=False)
+
+    def documents(self) -> list[str]:
+        """Where the documents in this host's rows are, as "FILE, line 7". It may have to open those files."""
+        return documents_between(*self._span) if self._span else []
 
     @property
     def digest(self) -> str:
@@ -75,10 +81,12 @@ class Batches(Feed):
         # A stream that has ended gives only padding, so the data has ended when all of them do.
         # The count is global, which makes every host see that at the same step.
         for _ in range(self._position.schedule.period):
-            rows = self._take()
+            before, rows = self._position, self._take()
             arrays = {name: self._to_devices(rows[:, i]) for i, name in enumerate(FIELDS)}
             arrays["targets_segmentation"] = arrays["inputs_segmentation"]
-            batch = Batch(arrays, _summarizer(self._sharding.mesh)(arrays))
+            batch = Batch(
+                arrays, _summarizer(self._sharding.mesh)(arrays), (self._recipe, before, self._position)
+            )
             has_tokens = rows[:, FIELDS.index("inputs_segmentation")].any()  # spares a wait for the devices
             if self._recipe.epochs is None or has_tokens or batch.tokens:
                 return batch
@@ -88,6 +96,13 @@ class Batches(Feed):
     def marks(self) -> Marks:
         """The ids that open and close a document. Empty if nothing is tokenized."""
         return self._fingerprint.marks
+
+    @property
+    def identity(self) -> int:
+        """Two launches with the same identity take the same batches from one position."""
+        return zlib.crc32(
+            repr((self._fingerprint.checksum(), self._global_batch, self._recipe.epochs)).encode()
+        )
 
     def get_state(self) -> dict[str, Any]:
         """This process's streams after the last batch handed out, as JSON."""
@@ -113,6 +128,7 @@ class Batches(Feed):
             logger.info(line)
         for line in warnings if jax.process_index() == 0 else ():
             logger.warning(line)
+        self._last_batch = stored[1].schedule.rows
         self._begin(recipe, fingerprint, start)
 
     def _as_the_run_began(self, old: position.Fingerprint) -> tuple[Recipe, position.Fingerprint, list[str]]:

@@ -39,6 +39,9 @@ class Source(Protocol):
     def expect(self, index: int) -> None:
         """Begins to fetch a document that will be asked for."""
 
+    def describe(self, index: int) -> str:
+        """Where a person finds the document."""
+
     def close(self) -> None:
         """Closes what is open. The source stays usable."""
 
@@ -114,6 +117,10 @@ class FileSource:
         while self._readers:
             self._readers.popitem()[1].close()
 
+    def describe(self, index: int) -> str:
+        which, record = self._place(index)
+        return self._files[which].place(self._reader(which).number(record))
+
     def _place(self, index: int) -> tuple[int, int]:
         which = bisect.bisect_right(self._starts, index) - 1
         return which, index - self._starts[which]
@@ -149,6 +156,9 @@ class SyntheticSource:
 
     def expect(self, index: int) -> None:
         pass
+
+    def describe(self, index: int) -> str:
+        return f"{self.name}, document {index}"
 
     def close(self) -> None:
         pass

@@ -11,8 +11,8 @@ import dataclasses
 import itertools
 import math
 import zlib
-from collections.abc import Generator
-from typing import NamedTuple
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
@@ -178,6 +178,13 @@ class Stream:
         if self._cursors[source] // size > before // size:
             self._find_open_sources()
 
+    def documents_until(self, end: Bookmark) -> Iterator[tuple[int, int]]:
+        """The source and record of each document up to a later bookmark, filtered ones included."""
+        for source, cursor in enumerate(self._cursors):
+            while cursor < end.cursors[source] + (end.offset > 0 and end.source == source):
+                yield source, self._index(source, cursor)
+                cursor = self._after(source, cursor)
+
     def _announce(self, source: int, count: int) -> None:
         """Tells a slow source of more documents that this stream will read."""
         for _ in range(count):
@@ -212,3 +219,19 @@ def run_streams(recipe: Recipe, position: Position) -> Generator[Step, None, Non
     with contextlib.closing(recipe):
         streams = {n: Stream(recipe, n, count, mark) for n, mark in position.bookmarks.items()}
         yield from take_turns(streams, position.schedule)
+
+
+def documents_between(recipe: Recipe, before: Position, after: Position) -> list[str]:
+    """Names the documents that the streams drew on. The recipe's own sources belong to another thread."""
+    copy = dataclasses.replace(recipe, sources=tuple(map(_reopened, recipe.sources)))
+    with contextlib.closing(copy):
+        return [
+            copy.sources[source].describe(index)
+            for number, mark in before.bookmarks.items()
+            if mark != (end := after.bookmarks[number])
+            for source, index in Stream(copy, number, before.schedule.streams, mark).documents_until(end)
+        ]
+
+
+def _reopened(source: Any) -> Source:
+    return dataclasses.replace(source)

@@ -1,41 +1,32 @@
-"""Running this machine's processes of a job once: their logs, their signals and their end."""
+"""This machine's processes of a job, launch after launch: their signals, their end, and their standbys."""
 
 import contextlib
 import dataclasses
-import os
 import queue
 import signal
-import subprocess
-import sys
-import threading
 import time
-from collections.abc import Mapping, Sequence
-from typing import IO
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from ..runtime import lifeline, threads
 from ..runtime.errors import EXIT_PREEMPTED
 from ..runtime.log import logger
+from .child import Child
 from .restarts import job_status
 
-# A guard leads each child's process group, and kills the group when its input closes. The kernel closes that
-# however the launcher ends, so not even SIGKILL leaves a trainer or its data workers behind.
-_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1; read -r _; kill -s KILL 0"]
 _TICK_SECONDS = 0.2
-_DRAIN_SECONDS = 10
+_GLANCE_SECONDS = 0.01
+
+Environments = Mapping[int, Mapping[str, str]]
+"""The variables to add for each child, by process id."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Grace:
     """How many seconds the other processes get once one has ended."""
 
-    after_failure: float  # They cannot save without it, so this is only time to say what they saw.
+    after_failure: float  # The trainer leaves by itself long before; this is for one that cannot.
     after_clean_exit: float  # They may still be writing the last checkpoint.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Exit:
-    process: int
-    child: subprocess.Popen[bytes]
-    status: int
 
 
 class Supervisor:
@@ -49,32 +40,55 @@ class Supervisor:
     def __init__(self, grace: Grace) -> None:
         self.signals: list[signal.Signals] = []
         self._grace = grace
-        self._events: queue.SimpleQueue[_Exit | signal.Signals] = queue.SimpleQueue()
-        self._output_lock = threading.Lock()
+        self._events: queue.SimpleQueue[tuple[Child, dict[str, Any]] | signal.Signals] = queue.SimpleQueue()
+        self._standbys: dict[int, Child] = {}
+        self._coordinator: lifeline.Address | None = None
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(signal.SIGUSR1, lambda *_: self._events.put(signal.SIGUSR1))
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             signal.signal(signal.SIGHUP, self._on_signal)
 
-    def run(self, command: Sequence[str], environments: Mapping[int, Mapping[str, str]], label: bool) -> int:
-        """Starts `command` once for each process id, waits for all, and returns the job's exit status."""
+    def run(
+        self, command: Sequence[str], environments: Environments, label: bool, stand_by: bool = False
+    ) -> int:
+        """Runs `command` once for each process id, waits for all, and returns the job's exit status.
+
+        With `stand_by`, the processes of the next launch are started as soon as this one is training.
+        """
+
+        def start(process: int) -> Child:
+            prefix = f"[{process}] " if label else ""
+            return Child(command, environments[process], prefix, lambda *news: self._events.put(news))
+
+        self._coordinator = None
         with contextlib.ExitStack() as cleanup:
-            running = {
-                process: self._start(process, command, env, f"[{process}] " if label else "", cleanup)
-                for process, env in environments.items()
-            }
-            statuses = self._watch(running)
+            running = {}
+            for process, env in environments.items():
+                child = running[process] = self._living_standby(process) or start(process)
+                cleanup.callback(child.close)
+                logger.info("process %d: pid %d", process, child.process.pid, extra={"timestamp": False})
+                child.call(env)
+            statuses = self._watch(running, start if stand_by else None)
             for process in running:
                 logger.warning("Process %d did not end by itself; killing it.", process)
         # Those that we killed say nothing about the cause, but the job is not finished without them.
         return job_status(statuses) or (128 + signal.SIGKILL if running else 0)
 
-    def sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         """Waits, but not beyond a signal."""
         deadline = time.monotonic() + seconds
-        while not self.signals and time.monotonic() < deadline:
-            time.sleep(min(seconds, _TICK_SECONDS))
+        while not (self.signals or until()) and time.monotonic() < deadline:
+            time.sleep(_GLANCE_SECONDS)
+
+    def outwait_coordinator(self, seconds: float) -> None:
+        """That of the last launch may be on another machine, finishing a save that a newcomer would end."""
+        if self._coordinator:
+            self.sleep(seconds, threads.start("outwaiting", lifeline.has_died, self._coordinator).done)
+
+    def close(self) -> None:
+        while self._standbys:
+            self._standbys.popitem()[1].close()
 
     def _on_signal(self, number: int, _: object) -> None:
         passed_on = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
@@ -82,77 +96,45 @@ class Supervisor:
             self.signals.append(passed_on)
             self._events.put(passed_on)
 
-    def _start(
-        self,
-        process: int,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        prefix: str,
-        cleanup: contextlib.ExitStack,
-    ) -> subprocess.Popen[bytes]:
-        guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
-        # The child inherits the mask, so a SIGUSR1 during its imports waits for its handler.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
-        child = subprocess.Popen(
-            command,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            process_group=guard.pid,
-        )
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        logger.info("process %d: pid %d", process, child.pid)
-        threads = [
-            threading.Thread(target=self._relay, args=(child.stdout, sys.stdout, prefix), daemon=True),
-            threading.Thread(target=self._relay, args=(child.stderr, sys.stderr, prefix), daemon=True),
-            threading.Thread(target=self._report_exit, args=(process, child), daemon=True),
-        ]
-        for thread in threads:
-            thread.start()
-            cleanup.callback(thread.join, _DRAIN_SECONDS)
-        cleanup.callback(guard.communicate)
+    def _living_standby(self, process: int) -> Child | None:
+        if (child := self._standbys.pop(process, None)) and child.process.returncode is not None:
+            child.close()
+            return None
         return child
 
-    def _watch(self, running: dict[int, subprocess.Popen[bytes]]) -> list[int]:
+    def _watch(self, running: dict[int, Child], start_standby: Callable[[int], Child] | None) -> list[int]:
         """Takes children out of `running` as they end, and returns their statuses in that order."""
-        statuses = []
-        deadline = float("inf")
+        statuses: list[int] = []
+        deadline, process_of = float("inf"), {child: process for process, child in running.items()}
         while running and time.monotonic() < deadline:
             try:
                 event = self._events.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 continue
-            if isinstance(event, _Exit):
-                if running.get(event.process) is not event.child:  # Killed at the end of an earlier launch.
-                    continue
-                del running[event.process]
-                statuses.append(event.status)
-                is_clean = event.status in (0, EXIT_PREEMPTED)
-                if not is_clean:
-                    logger.warning("Process %d ended with status %d.", event.process, event.status)
-                grace = self._grace.after_clean_exit if is_clean else self._grace.after_failure
-                deadline = min(deadline, time.monotonic() + grace)
-            else:
+            if isinstance(event, signal.Signals):
                 for child in running.values():
-                    child.send_signal(event)
+                    child.process.send_signal(event)
                 if self.signals.count(signal.SIGINT) > 1:
                     deadline = min(deadline, time.monotonic() + self._grace.after_failure)
+                continue
+            process, news = process_of.get(event[0]), event[1]
+            if process is None:  # a standby, or one that was killed at the end of an earlier launch
+                continue
+            if address := news.get("coordinator"):
+                self._coordinator = tuple(address)
+            if news.get("running") and start_standby and process not in self._standbys:
+                self._standbys[process] = start_standby(process)
+            if "status" in news:
+                del running[process]
+                statuses.append(news["status"])
+                deadline = min(deadline, time.monotonic() + self._ended(process, news["status"], running))
         return statuses
 
-    def _report_exit(self, process: int, child: subprocess.Popen[bytes]) -> None:
-        code = child.wait()
-        self._events.put(_Exit(process, child, code if code >= 0 else 128 - code))
-
-    def _relay(self, source: IO[bytes], target: IO[str], prefix: str) -> None:
-        with source:
-            for line in source:
-                rest = prefix.encode() + line.removesuffix(b"\n") + b"\n"
-                with self._output_lock:
-                    try:
-                        while rest:
-                            rest = rest[os.write(target.fileno(), rest) :]
-                    except OSError:
-                        # Ctrl-C also ends a `tee` behind us. Read on, or the child blocks before it saves.
-                        with open(os.devnull, "wb") as nowhere:
-                            os.dup2(nowhere.fileno(), target.fileno())
+    def _ended(self, process: int, status: int, others: Mapping[int, Child]) -> float:
+        """Returns how long the others have from now."""
+        if status in (0, EXIT_PREEMPTED):
+            return self._grace.after_clean_exit
+        logger.warning("Process %d ended with status %d.", process, status)
+        for child in others.values():
+            child.tell_of_failure()
+        return self._grace.after_failure

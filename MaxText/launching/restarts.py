@@ -50,7 +50,7 @@ class RestartPolicy:
             logger.error("Not restarting: %d launches in a row saved no new step.", self.fruitless_launches)
         else:
             self.restarts += 1
-            return self.backoff_seconds * 2**self.fruitless_launches
+            return 0 if made_progress else self.backoff_seconds * 2**self.fruitless_launches
         return None
 
 

@@ -18,7 +18,7 @@ from .decoder import logits
 from .frozen import with_frozen, without_frozen
 from .optimizer import adamw, learning_rate_schedule
 from .parameters import Params, abstract_params
-from .sharding import replicated, shardings_of
+from .sharding import batch_sharding, replicated, shardings_of
 from .state import State, abstract_state
 
 Batch = Mapping[str, jax.Array]
@@ -28,6 +28,24 @@ METRICS = tuple(
     f"learning/{name}"
     for name in ("loss", "grad_norm", "param_norm", "current_learning_rate", "total_weights")
 )
+
+
+def abstract_batch(config: Config, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    rows = config.global_batch(mesh.size)
+    tokens = jax.ShapeDtypeStruct(
+        (rows, config.max_target_length), jnp.int32, sharding=batch_sharding(mesh, rows)
+    )
+    names = ("inputs", "targets", "inputs_position", "inputs_segmentation", "targets_segmentation")
+    return dict.fromkeys(names, tokens)
+
+
+def compile_train_step(config: Config, mesh: Mesh) -> jax.stages.Compiled:
+    """Needs no state and no batch, so it can run while they are being read."""
+    return (
+        make_train_step(config, mesh)
+        .lower(abstract_state(config, mesh), abstract_batch(config, mesh))
+        .compile()
+    )
 
 
 def make_train_step(config: Config, mesh: Mesh) -> jax.stages.Wrapped:

@@ -13,10 +13,10 @@ from ..runtime.log import logger
 from .presets import configs_folder
 from .resolve import resolve
 from .review import review
-from .schema import Config
+from .schema import ARITHMETIC, Config
 from .sources import collect
 
-__all__ = ["Config", "configs_folder", "initialize", "printout"]
+__all__ = ["ARITHMETIC", "Config", "configs_folder", "initialize", "printout"]
 
 
 def initialize(

@@ -68,6 +68,12 @@ class Config:
     enable_emergency_checkpoint: bool
     local_checkpoint_directory: Path
     local_checkpoint_period: CountOrZero
+    local_checkpoint_copies: Count
+
+    # Hangs and spikes
+    step_timeout_seconds: NonNegative | None
+    max_rollbacks: CountOrZero
+    rollback_skip_batches: CountOrZero | None
 
     # Hardware and mesh
     hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"]
@@ -174,3 +180,7 @@ class Config:
 
 
 FLAGS: dict[str, Any] = get_type_hints(Config, include_extras=True)
+
+_NAMES = list(FLAGS)
+ARITHMETIC = [x for x in _NAMES[_NAMES.index("model_name") : _NAMES.index("eval_interval")] if x != "steps"]
+"""The flags of the model and of training: with the batch and the state, they decide a step's loss."""

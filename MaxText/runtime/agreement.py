@@ -31,10 +31,13 @@ from .jax_settings import carrying_settings
 from .log import format_bytes, logger
 from .progress import Progress
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.1
 _REPORT_SECONDS = 10.0
 
 Work = Callable[[Progress], Any]
+
+dead_processes: set[int] = set()
+"""Those that are known to have died. A phase that needs one of them fails at once."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +99,13 @@ class Channel:
         Results and decisions are JSON. `phase` completes "while ..." in messages. The first error of any
         process is raised on all, without waiting for those that are still working.
         """
-        current = _Phase(self, f"{self.name}/{self._number}", phase, progress or Progress())
+        return self._run(phase, work, decide, progress or Progress(), is_shared=True)
+
+    @threads.bounded_wait()
+    def _run(
+        self, phase: str, work: Work, decide: Callable[[list[Any]], Any], progress: Progress, is_shared: bool
+    ) -> Any:
+        current = _Phase(self, f"{self.name}/{self._number}", phase, progress, is_shared)
         self._number += 1
         task = threads.start(phase, carrying_settings(work), current.progress)
         try:
@@ -114,7 +123,8 @@ class Channel:
 
     def lead(self, phase: str, work: Work) -> Any:
         """Runs `work` on process 0 alone, and gives all its result."""
-        return self.run(phase, work if self.is_leader else lambda _: None, lambda votes: votes[0])
+        own = work if self.is_leader else lambda _: None
+        return self._run(phase, own, lambda votes: votes[0], Progress(), is_shared=False)
 
     def pass_around(self, phase: str, offered: Mapping[str, str], wanted: Sequence[str]) -> dict[str, str]:
         """Moves large texts by name, from the processes that offer them to just those that want them."""
@@ -166,7 +176,9 @@ def _failure(error: BaseException, process: int) -> dict[str, Any]:
 class _Phase:
     """One process's part in one vote."""
 
-    def __init__(self, channel: Channel, key: str, name: str, progress: Progress) -> None:
+    def __init__(self, channel: Channel, key: str, name: str, progress: Progress, is_shared: bool) -> None:
+        """Work that `is_shared` is of no use without that of the others. A commit by process 0 is."""
+        self._is_shared = is_shared
         self._me, self._count, self._timeout = channel.process, channel.process_count, channel.timeout
         self._board, self._key, self._name = channel.board, key, name
         self.progress = progress
@@ -231,6 +243,8 @@ class _Phase:
         return not self._verdict.done()
 
     def _watch_own_work(self, pulsed: bool) -> None:
+        if self._is_shared:
+            self._require_living()
         progress = self.progress
         silence = time.monotonic() - max(self._started, progress.last_advance)
         late = f"Process {self._me} has made no progress for {silence:.0f} s while {self._name}"
@@ -244,11 +258,19 @@ class _Phase:
             done, total = format_bytes(progress.done_bytes), format_bytes(progress.total_bytes)
             logger.info("Still %s: %s of %s on process %d.", self._name, done, total, self._me)
 
+    def _require_living(self) -> None:
+        for process in sorted(dead_processes) if self._count > 1 else ():
+            if self._board.peek(f"{self._key}/votes/{process}") is None:
+                raise errors.StallError(f"Process {process} died while {self._name}.")
+
     def _watch_leader(self, pulsed: bool) -> None:
+        if 0 in dead_processes:
+            self._require_living()
         if pulsed:
             self._require_signs([0], {0: self._board.peek(f"{self._key}/pulses/0")})
 
     def _watch_voters(self, pulsed: bool) -> None:
+        self._require_living()
         if not self._report.is_due():
             return
         voted = self._board.by_process(f"{self._key}/votes")

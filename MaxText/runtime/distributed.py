@@ -3,9 +3,11 @@
 import glob
 import importlib.util
 import ipaddress
+import itertools
 import os
 import socket
 import threading
+import time
 
 import jax
 
@@ -90,6 +92,8 @@ def _join(membership: cluster.Membership, timeout_seconds: float, heartbeat_time
     errors: list[Exception] = []
 
     def connect() -> None:
+        if membership.coordinator and membership.process_id:
+            _wait_for_port(membership.coordinator)
         try:
             jax.distributed.initialize(
                 membership.coordinator,
@@ -117,6 +121,19 @@ def _join(membership: cluster.Membership, timeout_seconds: float, heartbeat_time
         )
     if errors:
         raise CheckpointError(f"Could not join the job ({membership.source}): {errors[0]}") from errors[0]
+
+
+def _wait_for_port(coordinator: str) -> None:
+    """After one refusal gRPC would wait a second or more. Any other trouble is left for it to deal with."""
+    for attempt in itertools.count():
+        try:
+            socket.create_connection(cluster.split_address(coordinator), timeout=1).close()
+        except ConnectionRefusedError:
+            time.sleep(min(0.5, 0.002 * attempt))
+        except OSError:
+            return
+        else:
+            return
 
 
 def _bind_address(membership: cluster.Membership) -> str | None:

@@ -48,6 +48,10 @@ class StallError(CheckpointError):
     names_process = True
 
 
+class HangError(StallError):
+    """A watchdog has run out. Every process shows where its threads are."""
+
+
 def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 

@@ -3,8 +3,9 @@
 A process that is blocked in a collective cannot take part in a vote, and one that calls `sys.exit` waits
 for it in JAX's shutdown barrier. So every process has a watching thread:
 
-1. The process that fails posts its error, unless another came first, and wakes all watchers.
-2. Each watcher logs the error, and lets the saves that are running finish.
+1. The process that fails posts its error, unless another came first, and wakes all watchers. For one that
+   has died, its neighbour does so (see `lifeline`).
+2. Each watcher logs the error, and lets the saves finish that still can.
 3. Each leaves by `os._exit`, the coordinator last.
 """
 
@@ -16,25 +17,28 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import jax
 
-from . import errors, private, threads
+from . import agreement, cluster, errors, launcher, lifeline, private, threads
 from .board import ServiceBoard
 from .log import logger
 
 _FAREWELL_SECONDS = 1.5
 _CLEAN_UP_SECONDS = 2.5
 _PATIENCE_SECONDS = 5.0
+_GLANCE_SECONDS = 0.02
 
 _watch_numbers = itertools.count()
 _watches: list["FailureWatch"] = []
 
 unfinished_work: set[Callable[[], None]] = set()
 """Each waits for work that needs no training thread and has a deadline of its own, such as a running save."""
+last_words: set[Callable[[str], None]] = set()
+"""Each is told why the job ends, just before it does."""
 
 
 class FailureWatch:
@@ -47,8 +51,9 @@ class FailureWatch:
             train()
 
     An exception or a failing `sys.exit` that leaves the block ends every process by `os._exit`, once running
-    saves have finished. The status is the error's `exit_status`, or else 1. A `CheckpointManager` in a job of
-    several processes does much the same by itself, for exceptions that nothing catches.
+    saves have finished. So does the death of a process. The status is the error's `exit_status`, or else 1.
+    A `CheckpointManager` in a job of several processes does much the same by itself, for exceptions that
+    nothing catches.
 
     Attributes:
         clean_up: runs before the process leaves. In a job of several processes it gets a short while only,
@@ -64,6 +69,8 @@ class FailureWatch:
             threads.start_service("watching for failures", self._watch) if self._count > 1 else None
         )
         _watches.append(self)
+        if self._watcher:
+            self._watch_neighbour()
 
     def __enter__(self) -> Self:
         return self
@@ -79,22 +86,14 @@ class FailureWatch:
         """Reports `error` on all processes, unless another came first, and ends them all."""
         explained = errors.explain(error)
         status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else None
-        news = self._announce(explained, status or explained.exit_status)
         unforeseen = type(explained) is errors.CheckpointError and explained.__cause__
-        if unforeseen and news["process"] == self._process:
+        if unforeseen and self._watcher:  # A collective fails when a peer dies, and that is the better news.
+            time.sleep(5 * _GLANCE_SECONDS)
+        news = self._announce(explained, status or explained.exit_status)
+        if unforeseen and (news["process"], news["message"]) == (self._process, str(explained)):
             traceback.print_exception(explained.__cause__)
         self._wake_all()
         self._leave(news)
-
-    @contextlib.contextmanager
-    def deadline(self, seconds: float, message: str) -> Iterator[None]:
-        """Fails the job if the block takes longer."""
-        done = threading.Event()
-        threads.start_service("deadline", lambda: done.wait(seconds) or self.fail(errors.StallError(message)))
-        try:
-            yield
-        finally:
-            done.set()
 
     def dismiss(self) -> None:
         """Ends this process's watch, once it has finished its work."""
@@ -105,6 +104,31 @@ class FailureWatch:
                 self._board.post(f"{self._key}/wake/{self._process}", False)
             self._watcher.result()
 
+    def _watch_neighbour(self) -> None:
+        try:
+            self._lifeline = lifeline.Lifeline(cluster.split_address(private.coordinator_address()))
+            address: Any = self._lifeline.address
+        except (OSError, errors.UsageError):  # then there is still the heartbeat
+            address = []
+        self._board.post(f"{self._key}/lifelines/{self._process}", address)
+        if private.is_coordinator():
+            self._board.post(f"{self._key}/lifelines/coordinator", address)
+        threads.start_service("watching a neighbour", self._mourn, (self._process + 1) % self._count)
+
+    def _mourn(self, neighbour: int) -> None:
+        with contextlib.suppress(
+            errors.CheckpointError
+        ):  # the coordinator is gone, and JAX ends this process
+            address = self._board.wait(f"{self._key}/lifelines/{neighbour}")
+            launcher.note_coordinator(self._board.wait(f"{self._key}/lifelines/coordinator"))
+            if not (address and lifeline.has_died(tuple(address)) and self in _watches):
+                return
+            if self._board.peek(f"{self._key}/wake/{neighbour}") is False:  # it had finished its work
+                return
+            self._board.post(f"{self._key}/dead/{neighbour}", True)
+            self._board.post(f"{self._key}/gone/{neighbour}", True)
+            self.fail(errors.StallError(f"Process {neighbour} has died."))
+
     def _announce(self, error: errors.CheckpointError, status: int) -> dict[str, Any]:
         """Returns the first news of the job, which may be another's."""
         news = {
@@ -112,6 +136,7 @@ class FailureWatch:
             "message": str(error),
             "named": error.names_process,
             "status": status,
+            "stacks": isinstance(error, errors.HangError),
         }
         if self._watcher:
             with contextlib.suppress(errors.CheckpointError):
@@ -141,11 +166,13 @@ class FailureWatch:
         self._leaving.acquire()  # never released: a second caller stays here until the process ends
         try:
             named = news["process"] == self._process or news["named"]
-            logger.error("%s%s", "" if named else f"Process {news['process']} failed: ", news["message"])
-            for wait in list(unfinished_work):
-                wait()
+            message = ("" if named else f"Process {news['process']} failed: ") + news["message"]
+            logger.error("%s", message)
+            if news["stacks"]:
+                logger.error("The threads of process %d:\n%s", self._process, threads.stacks().rstrip())
+            self._let_saves_finish()
             with contextlib.suppress(TimeoutError):
-                cleaning = threads.start("cleaning up after a failure", self.clean_up)
+                cleaning = threads.start("cleaning up after a failure", self._clean_up, message)
                 error = cleaning.exception(_CLEAN_UP_SECONDS if self._watcher else None)
                 if error and str(error) not in news["message"]:
                     logger.error("%s", error)
@@ -157,12 +184,30 @@ class FailureWatch:
                     stream.flush()
             os._exit(news["status"])
 
+    def _let_saves_finish(self) -> None:
+        """Meanwhile their phases learn who has died. Process 0 ends a phase for all, so it looks most."""
+        saves = [threads.start("letting a save finish", wait) for wait in list(unfinished_work)]
+        while True:
+            with contextlib.suppress(errors.CheckpointError):
+                agreement.dead_processes.update(
+                    self._board.by_process(f"{self._key}/dead") if self._watcher else ()
+                )
+            if not concurrent.futures.wait(saves, 1.0 if self._process else _GLANCE_SECONDS).not_done:
+                return
+
+    def _clean_up(self, cause: str) -> None:
+        try:
+            for tell in list(last_words):
+                tell(cause)
+        finally:
+            self.clean_up()
+
     def _say_farewell(self) -> None:
         """The coordinator leaves last: without it, the others would abort before they had said why."""
         self._board.post(f"{self._key}/gone/{self._process}", True)
         if private.is_coordinator():
-            self._all_have_posted("gone", _FAREWELL_SECONDS, every=0.05)
-            time.sleep(0.2)
+            self._all_have_posted("gone", _FAREWELL_SECONDS, every=_GLANCE_SECONDS)
+            time.sleep(5 * _GLANCE_SECONDS)
 
     def _all_have_posted(self, folder: str, seconds: float, every: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -190,6 +235,9 @@ class _DefaultWatch(FailureWatch):
 
         sys.excepthook = note
         private.before_exit(self._at_exit)
+
+    def _watch_neighbour(self) -> None:
+        """It opens no port that the program has not asked for."""
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid or not self._watcher or self._watcher.done():

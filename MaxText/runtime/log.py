@@ -7,17 +7,27 @@ logger = logging.getLogger("maxtext")
 
 
 class _Formatter(logging.Formatter):
+    default_msec_format = "%s.%03d"
+
+    def __init__(self, timestamps: bool) -> None:
+        super().__init__()
+        self._timestamps = timestamps
+
     def format(self, record: logging.LogRecord) -> str:
-        prefix = f"{record.levelname}: " if record.levelno >= logging.WARNING else ""
-        return prefix + super().format(record)
+        """The time comes last, since scripts know our lines by how they begin."""
+        level = f"{record.levelname}: " if record.levelno >= logging.WARNING else ""
+        when = f"  [{self.formatTime(record)}]" * getattr(record, "timestamp", self._timestamps)
+        first, newline, rest = super().format(record).partition("\n")
+        return level + first + when + newline + rest
 
 
-def log_to_console(quiet: bool = False) -> None:
+def log_to_console(quiet: bool = False, timestamps: bool = False) -> None:
     """For entry points: news goes to stdout (unless `quiet`), warnings and errors to stderr."""
     news, trouble = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
     news.addFilter(lambda record: record.levelno < logging.WARNING)
     trouble.setLevel(logging.WARNING)
-    trouble.setFormatter(_Formatter())
+    for handler in (news, trouble):
+        handler.setFormatter(_Formatter(timestamps))
     logger.handlers = [news, trouble]
     logger.propagate = False
     logger.setLevel(logging.WARNING if quiet else logging.INFO)

@@ -21,6 +21,11 @@ def is_coordinator() -> bool:
     return distributed.global_state.service is not None
 
 
+def coordinator_address() -> str:
+    """HOST:PORT, in a job that has been joined."""
+    return distributed.global_state.coordinator_address or ""
+
+
 @functools.lru_cache(maxsize=4096)
 def array_type(shape: tuple[int, ...], dtype: Any, weak_type: bool, sharding: Any) -> Any:
     """What `jax.typeof` says of such an array.
@@ -52,3 +57,8 @@ def array_from_shards(
 def before_exit(callback: Callable[[], None]) -> None:
     """Like `atexit.register`, but runs while executors and event loops still accept work."""
     threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def write_to_compilation_cache() -> None:
+    """Only process 0 would. Once the devices are up, JAX uses this number for its cache alone."""
+    distributed.global_state.process_id = 0

@@ -4,11 +4,14 @@
 process, and it refuses new work once the main thread has ended, when a last save may still be running.
 """
 
+import collections
 import contextlib
 import os
 import queue
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +29,9 @@ class _Task(NamedTuple):
 
 _tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
 _idle = threading.Semaphore(0)
+_bounded_waits = collections.Counter[int]()
+
+IDLE = "maxtext: idle"
 
 
 def start(name: str, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -58,6 +64,30 @@ def keep_spare(count: int) -> None:
         future.result()
 
 
+@contextlib.contextmanager
+def bounded_wait() -> Iterator[None]:
+    """Marks a wait that has a deadline of its own, so that a watchdog leaves this thread alone."""
+    _bounded_waits[threading.get_ident()] += 1
+    try:
+        yield
+    finally:
+        _bounded_waits[threading.get_ident()] -= 1
+
+
+def is_in_bounded_wait(thread: int) -> bool:
+    return _bounded_waits[thread] > 0
+
+
+def stacks() -> str:
+    """Where each thread of this process is, but for the idle ones of the pool."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "".join(
+        f"Thread {names.get(ident, ident)!r}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+        if names.get(ident) != IDLE
+    )
+
+
 def _serve() -> None:
     while True:
         _run(_tasks.get())
@@ -71,7 +101,7 @@ def _run(task: _Task) -> None:
         report, outcome = task.future.set_result, task.function(*task.args)
     except BaseException as error:
         report, outcome = task.future.set_exception, error
-    thread.name = "maxtext: idle"
+    thread.name = IDLE
     _idle.release()  # before the caller wakes, or a quick caller would start one more thread
     report(outcome)
 

@@ -5,6 +5,7 @@ import uuid
 
 import jax
 
+from ..runtime import private
 from ..runtime.agreement import Channel, name_processes
 from ..runtime.log import logger
 from ..runtime.progress import Progress
@@ -21,13 +22,13 @@ def set_up(folder: str, platform: str, channel: Channel) -> None:
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if not (folder := folder or jax.config.values["jax_compilation_cache_dir"]):
         return
-    # On CPU only process 0 would ever find its programs in the cache, and then wait for the others.
-    usable = platform != "cpu" or channel.process_count == 1
-    if usable and (problem := why_unusable(locate(folder), platform, channel)):
-        usable = False
-        if channel.is_leader:
-            logger.warning("Compiled programs are not kept in %s: %s", folder, problem)
-    jax.config.update("jax_compilation_cache_dir", str(locate(folder)) if usable else None)
+    cache = locate(folder)
+    if (problem := why_unusable(cache, platform, channel)) and channel.is_leader:
+        logger.warning("Compiled programs are not kept in %s: %s", folder, problem)
+    if platform == "cpu" and channel.process_count > 1:  # where no process can use another's programs
+        cache /= f"process_{channel.process}-of-{channel.process_count}"
+        private.write_to_compilation_cache()
+    jax.config.update("jax_compilation_cache_dir", None if problem else str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

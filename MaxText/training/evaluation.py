@@ -19,7 +19,14 @@ LOSS = "eval/avg_loss"
 class Evaluator:
     """`like` is the run's training data, whose BOS and EOS the evaluation data must share."""
 
-    def __init__(self, config: Config, mesh: jax.sharding.Mesh, like: data.Batches | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        mesh: jax.sharding.Mesh,
+        watchdog: checkpointing.Watchdog,
+        like: data.Batches | None = None,
+    ) -> None:
+        self._watchdog = watchdog
         sharding = model.batch_sharding(mesh, config.global_batch(jax.device_count()))
         self._batches = functools.partial(data.eval_batches, config, sharding, like)
         self._most = config.eval_steps if config.eval_steps > 0 else None
@@ -28,8 +35,10 @@ class Evaluator:
     def run(self, params: Any, gives_up: Callable[[int], bool] = lambda number: False) -> dict[str, float]:
         """The metrics; none if no token has weight, or if `gives_up` says so before one of the batches."""
         sums = []
+        self._watchdog.begin("opening the evaluation data", start_up=True)
         with self._batches() as batches:
             for number, batch in enumerate(itertools.islice(batches, self._most)):
+                self._watchdog.begin(f"batch {number} of the evaluation")
                 if gives_up(number):
                     return {}
                 sums.append(self._step(params, batch.arrays))
@@ -71,7 +80,7 @@ def scores(config: Config, values: Mapping[str, float]) -> dict[str, float | Non
     return found
 
 
-def evaluate_checkpoint(config: Config, mesh: jax.sharding.Mesh) -> int:
+def evaluate_checkpoint(config: Config, mesh: jax.sharding.Mesh, watchdog: checkpointing.Watchdog) -> int:
     """What `eval_only` does. It reads the parameters alone, and never claims the run's folder."""
     params = checkpointing.load(
         config.load_parameters_path or config.load_full_state_path or config.checkpoint_dir,
@@ -80,7 +89,7 @@ def evaluate_checkpoint(config: Config, mesh: jax.sharding.Mesh) -> int:
         adapt=functools.partial(convert.adapt_params, config),
         config=config.to_dict(),
     )["params"]
-    if not (values := Evaluator(config, mesh).run(params)):
+    if not (values := Evaluator(config, mesh, watchdog).run(params)):
         raise UsageError(f"grain_eval_files={config.grain_eval_files} holds no token to predict.")
     logger.info("eval loss %.6f", values[LOSS])
     return 0

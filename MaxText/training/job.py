@@ -2,52 +2,57 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from .. import checkpointing, data, model, pyconfig
-from ..runtime import preemption
+from ..runtime import launcher, preemption
 from ..runtime.agreement import Channel
 from ..runtime.distributed import compile_alike
 from ..runtime.errors import CheckpointError
-from ..runtime.failure import FailureWatch
 from ..runtime.log import log_to_console, logger
 from ..runtime.mesh import create_mesh
 from ..runtime.storage import locate
 from . import compilation_cache, evaluation
 from .metrics import Metrics
+from .redone import Redone
 
-_WORKER_START_SECONDS = 60
 
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Job:
+    """What the loop works with. A rollback closes the last three, and opens them anew."""
+
     config: pyconfig.Config
     mesh: jax.sharding.Mesh
     abstract_state: Any
     batches: data.Batches
-    manager: checkpointing.CheckpointManager
-    metrics: Metrics
-    watch: FailureWatch
+    watchdog: checkpointing.Watchdog
+    channel: Channel
+    precious: contextlib.ExitStack
+    """What is closed even after a failure: a running save, and the metrics."""
+    manager: checkpointing.CheckpointManager = dataclasses.field(init=False)
+    metrics: Metrics = dataclasses.field(init=False)
+    redone: Redone = dataclasses.field(init=False)
 
-    def timely_batches(self) -> Iterator[data.Batch]:
-        """The training batches, with a deadline: their files can hang as a checkpoint's can."""
-        timeout = max(self.config.checkpoint_timeout_seconds, _WORKER_START_SECONDS)
-        late = f"Process {jax.process_index()} has made no progress for {timeout:g} s"
-        while True:
-            # On this thread: the digest is a collective, and CPU devices order those within a thread only.
-            with self.watch.deadline(timeout, f"{late} while reading the training data."):
-                batch = next(self.batches, None)
-            if batch is None:
-                return
-            yield batch
+    def open(self) -> None:
+        """Begins a launch."""
+        config, enter = self.config, self.precious.enter_context
+        self.metrics = enter(contextlib.closing(Metrics(config)))
+        self.manager = checkpointing.CheckpointManager(
+            config.checkpoint_dir or ".",
+            checkpointing.Options.from_flags(config),
+            config=config.to_dict(),
+            on_event=self.metrics.record_event,
+        )
+        self.redone = enter(contextlib.closing(Redone(config, self.mesh, self.batches, self.manager)))
+        enter(self.manager)
 
 
 def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
     """Returns `train`'s exit status. Any process's error is printed by all, and ends all with its own."""
-    log_to_console()
+    log_to_console(timestamps=True)
     preemption.save_on_sigusr1()
     with contextlib.ExitStack() as outer:
         try:
@@ -55,28 +60,28 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
                 print(text)
                 return 0
             config = pyconfig.initialize(arguments)
-            _join(config)  # a signal ends this wait at once: there is nothing to save yet
+            with launcher.joining():
+                _join(config)  # a signal ends this wait at once: there is nothing to save yet
             if config.enable_checkpointing and config.enable_autocheckpoint and not config.eval_only:
                 outer.enter_context(preemption.listening(ctrl_c=True))
         except CheckpointError as error:
             logger.error("%s", error)
             return error.exit_status
-        watch = FailureWatch()
-        # Only what must not be lost is closed after a failure: a running save, and the metrics.
-        precious = contextlib.ExitStack()
+        watch, precious = checkpointing.Watchdog(config.step_timeout_seconds), contextlib.ExitStack()
         watch.clean_up = precious.close
         try:
             channel = Channel(config.checkpoint_timeout_seconds)
             compilation_cache.set_up(config.jax_cache_dir, jax.default_backend(), channel)
             if config.eval_only:
-                status = evaluation.evaluate_checkpoint(config, mesh_of(config))
+                status = evaluation.evaluate_checkpoint(config, mesh_of(config), watch)
             else:
-                job = _set_up(config, watch, precious, outer)
+                job = _set_up(config, watch, channel, precious, outer)
                 try:
                     status = train(job)
                 except checkpointing.SupersededError:
                     job.metrics.abandon()
                     raise
+            watch.begin("the end of the job", seconds=4 * config.checkpoint_timeout_seconds)
             precious.close()
             channel.run("finishing", lambda _: None)
             watch.dismiss()
@@ -89,7 +94,7 @@ def _join(config: pyconfig.Config) -> None:
     checkpointing.initialize_distributed(
         config.hardware, config.jax_distributed_initialization_timeout, config.jax_heartbeat_timeout_seconds
     )
-    log_to_console(quiet=jax.process_index() > 0)
+    log_to_console(quiet=jax.process_index() > 0, timestamps=True)
     compile_alike()
 
 
@@ -105,7 +110,11 @@ def parallelism(config: pyconfig.Config) -> tuple[tuple[int, int, int], tuple[in
 
 
 def _set_up(
-    config: pyconfig.Config, watch: FailureWatch, precious: contextlib.ExitStack, others: contextlib.ExitStack
+    config: pyconfig.Config,
+    watchdog: checkpointing.Watchdog,
+    channel: Channel,
+    precious: contextlib.ExitStack,
+    others: contextlib.ExitStack,
 ) -> Job:
     """Whatever can refuse the config comes first, so that a doomed launch never takes over the folder."""
     evaluation.check_ranking(config)
@@ -143,9 +152,6 @@ def _set_up(
             config.steps,
         )
 
-    metrics = precious.enter_context(contextlib.closing(Metrics(config)))
-    manager = checkpointing.CheckpointManager(
-        config.checkpoint_dir or ".", options, config=config.to_dict(), on_event=metrics.record_event
-    )
-    precious.callback(manager.close)
-    return Job(config, mesh, abstract, batches, manager, metrics, watch)
+    job = Job(config, mesh, abstract, batches, watchdog, channel, precious)
+    job.open()
+    return job

@@ -3,50 +3,78 @@
 For each step, on the main thread of every process:
 
 1. Take its batch and dispatch it, while the devices still run the step before.
-2. Wait for the metrics of that earlier step, check that they are finite, and record them.
+2. Wait for the metrics of that earlier step, check them (see `rollback`), and record them.
 3. If this step is to be evaluated or saved, wait for its own metrics and check them first.
 
 So a state is saved only once it is known to be finite, and before the next batch is taken: the data position
 is always that of the state.
 """
 
+import collections
+import dataclasses
 import math
 import time
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 
-from .. import data, model
-from ..runtime.errors import EXIT_PREEMPTED, UsageError
+from .. import checkpointing, data, model, pyconfig
+from ..runtime import launcher, threads
+from ..runtime.errors import EXIT_PREEMPTED
+from ..runtime.jax_settings import carrying_settings
 from ..runtime.log import logger
-from . import evaluation
+from . import evaluation, rollback, spikes
 from .job import Job
+from .rollback import Trained, Trouble
 from .start import initial_state
 
 _MUST_BE_FINITE = ("learning/loss", "learning/grad_norm", "learning/param_norm")
+_WORKER_START_SECONDS = 60
+_LOSSES, _SETTING = "recent_losses", "recent_losses_setting"
 
 
 def train(job: Job) -> int:
     """The whole run, on every process. Returns the exit status."""
-    config, manager, batches = job.config, job.manager, job.batches
+    program = threads.start("compiling", carrying_settings(model.compile_train_step), job.config, job.mesh)
+    evaluator = evaluation.Evaluator(job.config, job.mesh, job.watchdog, like=job.batches)
+    while True:
+        try:
+            status = _launch(job, program, evaluator)
+            break
+        except Trouble as found:
+            trouble = found.with_traceback(None)  # which would keep the state on the devices
+        rollback.roll_back(job, trouble)
+    program.exception()  # A thread that is still inside XLA when Python ends would abort the process.
+    return status
+
+
+def _launch(job: Job, program: Future[Any], evaluator: evaluation.Evaluator) -> int:
+    config, manager, batches, watchdog = job.config, job.manager, job.batches, job.watchdog
     state, restored = initial_state(job)
     start = int(state["step"])
     job.metrics.begin(start, restored, manager.run_id)
+    job.redone.begin(start, restored)
     if start >= config.steps:
         logger.info(
             "Nothing to do: %d steps are done, and steps=%d. Raise it to train on.", start, config.steps
         )
 
-    train_step, results, last = model.make_train_step(config, job.mesh), _Results(job), start - 1
-    for step, batch in zip(range(start, config.steps), job.timely_batches(), strict=False):
-        state, on_device = train_step(state, batch.arrays)
+    results, last = _Results(job, evaluator, restored), start - 1
+    for step in range(start, config.steps):
+        if (batch := _next_batch(job, step, is_first=step == start)) is None:
+            break
+        watchdog.begin(f"starting step {step}", start_up=step == start)
+        state, on_device = program.result()(state, batch.arrays)
+        if step == start:
+            launcher.note_running()
         results.follow(step, batch, on_device)
         last, ranked = step, False
         if evaluation.is_due(config, step):
             results.record(evaluating=state["params"])
             ranked = evaluation.ranks_checkpoints(config)
         stopping = manager.reached_preemption(step)
-        if stopping or ranked or manager.should_save(step):
+        if manager.should_save(step) or stopping or ranked:
             manager.save(step, state, batches, force=stopping or ranked, **results.for_checkpoint())
         if stopping and step + 1 < config.steps:
             manager.wait_until_finished()
@@ -61,7 +89,18 @@ def train(job: Job) -> int:
             "" if last + 1 == config.steps else f": the data is at its end (num_epoch={config.num_epoch})"
         )
         logger.info("Finished after %d steps%s.", last + 1, reason)
+    watchdog.begin("leaving the loop", start_up=True)
     return 0
+
+
+def _next_batch(job: Job, step: int, is_first: bool) -> data.Batch | None:
+    """Its files can hang as a checkpoint's can, and so by default get as long."""
+    config = job.config
+    seconds = config.step_timeout_seconds or max(config.checkpoint_timeout_seconds, _WORKER_START_SECONDS)
+    if is_first and config.grain_worker_count:
+        seconds = max(seconds, _WORKER_START_SECONDS)
+    job.watchdog.begin(f"reading the training data for step {step}", seconds=seconds, start_up=is_first)
+    return next(job.batches, None)
 
 
 class _Running(NamedTuple):
@@ -73,10 +112,18 @@ class _Running(NamedTuple):
 class _Results:
     """The metrics of the newest step, from its dispatch until they are checked and recorded."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._evaluator = job, evaluation.Evaluator(job.config, job.mesh, like=job.batches)
+    def __init__(
+        self, job: Job, evaluator: evaluation.Evaluator, restored: checkpointing.Restored | None
+    ) -> None:
+        self._job, self._evaluator = job, evaluator
         self._running: _Running | None = None
         self._scores: dict[str, float | None] | None = None
+        self._trained = collections.deque[Trained](maxlen=rollback.BATCHES_IN_EVIDENCE)
+        # With other data or another model, the loss may rightly jump.
+        self._setting = repr([job.batches.identity, *(getattr(job.config, x) for x in pyconfig.ARITHMETIC)])
+        stored = restored.metadata if restored and isinstance(restored.metadata, dict) else {}
+        self._spikes = spikes.Spikes(stored[_LOSSES] if stored.get(_SETTING) == self._setting else ())
+        self._last_spike = -math.inf
         self._clock = time.perf_counter()
 
     def follow(self, step: int, batch: data.Batch, metrics: dict[str, jax.Array]) -> None:
@@ -87,16 +134,21 @@ class _Results:
     def for_checkpoint(self) -> dict[str, Any]:
         """Makes sure that the newest step may be saved, and returns what `save` stores beside it."""
         self.record()
-        return {"metrics": self._scores, "metadata": self._job.metrics.pending()}
+        self._job.watchdog.begin("a save", seconds=self._job.config.checkpoint_timeout_seconds)
+        losses = {_LOSSES: list(self._spikes.recent), _SETTING: self._setting}
+        return {"metrics": self._scores, "metadata": self._job.metrics.pending() | losses}
 
     def record(self, evaluating: Any = None) -> None:
         """Waits for the newest step. With its parameters as `evaluating`, their loss is recorded too."""
         if not self._running:
             return
         (step, batch, on_device), self._running, job = self._running, None, self._job
+        job.watchdog.begin(f"step {step}")
         values = {name: value.item() for name, value in jax.device_get(on_device).items()}
         seconds = time.perf_counter() - self._clock
-        self._require_finite(values, step)
+        job.redone.record(step, batch.digest, values["learning/loss"])
+        self._trained.append(Trained(step, dataclasses.replace(batch, arrays={}), dict(values)))
+        self._check(values, step)
         if evaluating is not None:  # A preemption is asked for at moments between two steps.
             values |= self._evaluator.run(
                 evaluating, gives_up=lambda number: job.manager.reached_preemption(step - 1 / (number + 2))
@@ -104,15 +156,18 @@ class _Results:
         job.metrics.record_step(step, values, batch, seconds)
         self._scores, self._clock = evaluation.scores(job.config, values), time.perf_counter()
 
-    def _require_finite(self, values: dict[str, float], step: int) -> None:
-        """Stops before a poisoned state is saved, and so before it can push a good one out."""
+    def _check(self, values: dict[str, float], step: int) -> None:
+        """Ends the launch before a poisoned state is saved, and so before it can push a good one out."""
+        earlier = list(self._spikes.recent)
         if bad := [
             f"{name} is {values[name]}" for name in _MUST_BE_FINITE if not math.isfinite(values[name])
         ]:
-            self._job.manager.wait_until_finished()
-            good = self._job.manager.latest_step()
-            raise UsageError(
-                f"Step {step} is not finite: {', '.join(bad)}. It was not saved"
-                f"{'' if good is None else f'; the newest checkpoint is step {good}'}. A restart would get "
-                "here again, so change something first, such as learning_rate."
-            )
+            raise Trouble(f"Step {step} is not finite: {', '.join(bad)}", self._trained, earlier)
+        if not (problem := self._spikes.judge(values["learning/loss"])):
+            return
+        spike = f"Step {step} is a spike: {problem}"
+        if self._job.config.max_rollbacks:
+            raise Trouble(spike, self._trained, earlier)
+        if step - self._last_spike > spikes.WINDOW:  # or it is the same trouble
+            rollback.bear(self._job, spike, step)
+        self._last_spike = step

@@ -70,10 +70,10 @@ class Metrics:
             {f"checkpoint/{event.kind}_{name}": x for name, x in figures.items()},
         )
 
-    def pending(self) -> dict[str, Any] | None:
+    def pending(self) -> dict[str, Any]:
         """The lines that are not durable yet. A checkpoint carries them, so a resume leaves no gap."""
         if not self._lines:
-            return None
+            return {}
         return {_PENDING: {str(self._lines.location): [line.decode() for line in self._lines.pending()]}}
 
     def close(self) -> None:

@@ -86,6 +86,10 @@ class _Plain:
         if self.iterator is not None:
             self.iterator.set_state(state)
 
+    def __next__(self) -> Any:
+        """For the batches that a rewind skips."""
+        return None if self.iterator is None else next(self.iterator)
+
 
 class _NoData:
     """Orbax's `StatefulCheckpointable`, for a host that reads no data: all must name the same items."""

@@ -28,11 +28,11 @@ def pauses(policy, launches):
 
 def test_the_pause_doubles_without_progress_and_progress_resets_it():
     launches = [(1, False), (137, False), (75, True), (1, False), (1, False), (1, False)]
-    assert pauses(RestartPolicy(100, 5), launches) == [10, 20, 5, 10, 20, None]
+    assert pauses(RestartPolicy(100, 5), launches) == [10, 20, 0, 10, 20, None]
 
 
 def test_restarts_end_with_their_budget_even_while_they_help():
-    assert pauses(RestartPolicy(2, 5), [(75, True)] * 3) == [5, 5, None]
+    assert pauses(RestartPolicy(2, 5), [(75, True)] * 3) == [0, 0, None]
 
 
 def test_status_2_is_never_restarted():

@@ -22,6 +22,8 @@ QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # 0.12 aborts on the flag, which it has dropped
     QUICK["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
+TIMESTAMP = re.compile(r"  \[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3})\]")
+
 # A test run that is itself inside a scheduler's job must not hand that job on to its children.
 _JOB_VARIABLES = re.compile(
     r"JAX_(COORDINATOR_|NUM_PROCESSES|PROCESS_ID|LOCAL_)|SLURM_|OMPI_|NNODES|NODE_RANK"
@@ -86,11 +88,14 @@ class Job:
         self._cleanup.close()
 
     def stdout(self, process=0):
-        """What the process has printed so far."""
+        """What the process has printed so far, without the timestamps."""
+        return TIMESTAMP.sub("", self.timed_stdout(process))
+
+    def timed_stdout(self, process=0):
         return self._log(process, "out").read_text(errors="replace")
 
     def stderr(self, process=0):
-        return self._log(process, "err").read_text(errors="replace")
+        return TIMESTAMP.sub("", self._log(process, "err").read_text(errors="replace"))
 
     def signal(self, process, number):
         self.processes[process].send_signal(number)

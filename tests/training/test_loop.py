@@ -1,17 +1,10 @@
-"""The loop, in this process, around a step that only counts: what it waits for, saves and keeps."""
+"""What the loop waits for, saves and keeps."""
 
-import contextlib
-
-import jax
-import jax.numpy as jnp
 import pytest
 
-from MaxText import checkpointing, model, pyconfig
+from MaxText import checkpointing
 from MaxText.runtime.errors import UsageError
-from MaxText.runtime.failure import FailureWatch
-from MaxText.training import evaluation, job, loop
-from MaxText.training.metrics import Metrics
-from tests.support.training import Run
+from MaxText.training import evaluation
 
 RANKING = {
     "checkpoint_keep_best": 1,
@@ -19,49 +12,6 @@ RANKING = {
     "grain_eval_files": "builtin:pydoc_eval",
     "eval_interval": 3,
 }
-
-
-@pytest.fixture
-def train(tmp_path, monkeypatch):
-    """Returns the run, with `events`. The three functions give a step's metrics from its number."""
-
-    def train(loss=float, grad_norm=float, eval_loss=float, **flags):
-        run = Run(tmp_path, **flags)
-        run.events = events = []
-
-        def train_step(state, batch):
-            events.append(("dispatch", step := int(state["step"])))
-            metrics = dict.fromkeys(model.METRICS, 1.0)
-            metrics |= {"learning/loss": loss(step), "learning/grad_norm": grad_norm(step)}
-            return state | {"step": state["step"] + 1}, jax.tree.map(jnp.float32, metrics)
-
-        def eval_step(params, batch):
-            return eval_loss(max(step for kind, step in events if kind == "dispatch")), 1
-
-        def create_state(config, mesh, params):
-            return jax.tree.map(
-                lambda x: jax.device_put(jax.numpy.zeros(x.shape, x.dtype), x.sharding),
-                model.abstract_state(config, mesh),
-            )
-
-        def record_step(self, step, *others, original=Metrics.record_step):
-            events.append(("record", step))
-            original(self, step, *others)
-
-        with monkeypatch.context() as patch, FailureWatch() as watch:
-            patch.setattr(model, "make_train_step", lambda *_: train_step)
-            patch.setattr(model, "make_eval_step", lambda *_: eval_step)
-            patch.setattr(model, "create_state", create_state)
-            patch.setattr(Metrics, "record_step", record_step)
-            run.error = None
-            with contextlib.ExitStack() as stack:
-                try:
-                    loop.train(job._set_up(pyconfig.initialize(run.arguments(), {}), watch, stack, stack))
-                except Exception as error:  # which the watch would end this process for
-                    run.error = error
-        return run
-
-    return train
 
 
 def test_a_step_is_dispatched_before_the_last_is_waited_for_unless_that_one_is_saved(train):

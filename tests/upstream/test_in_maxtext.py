@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from MaxText import checkpointing
 from tests.support import maxtext
 from tests.support.maxtext import OURS, STOCK, Run
 
@@ -88,6 +89,16 @@ def test_a_flipped_bit_falls_back_a_step_even_from_the_last(tmp_path, text, undi
     assert "Falling back to step 4 from the damaged step 5" in log
     assert run.losses() == part(undisturbed(2).losses(), 5, 6)
     assert run.steps() == [0, 2, 4, 5]
+
+
+def test_a_rewind_can_skip_batches(tmp_path, text, undisturbed):
+    run = Run(tmp_path, 1, checkpoint_period=2, **text)
+    run.launch(OURS, steps=3)
+    checkpointing.rewind(run.checkpoints, 2, skip=3)
+    run.launch(OURS, steps=5)
+    position = (run.checkpoints / "4/iter/process_0-of-1.json").read_text()
+    expected = (undisturbed(1).checkpoints / "7/iter/process_0-of-1.json").read_text()
+    assert json.loads(position) == json.loads(expected)
 
 
 def test_sigterm_to_one_process_saves_on_all(tmp_path, text):

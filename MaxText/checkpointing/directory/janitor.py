@@ -44,6 +44,7 @@ class Janitor:
     def pending(self) -> list[Location]:
         return [folder for folder, job in self._jobs.items() if not job.done()]
 
+    @threads.bounded_wait()
     def wait(self, silence: float, progress: Progress | None = None, most: float = float("inf")) -> None:
         """Waits until all is erased, nothing has moved for `silence` seconds, or `most` have passed."""
         started = time.monotonic()

@@ -6,6 +6,7 @@
 
 A launch writes only its own record, so the rule needs no lock and no conditional write, and a dead job holds
 nobody up. The regular look also finds the notes of `save-now` and `stop`; see `mailbox`.
+A record carries its launch's `ledger`, and the next claim moves it to `history/`.
 """
 
 import contextlib
@@ -18,17 +19,22 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 from ...runtime import threads
+from ...runtime.bounded_io import for_each
 from ...runtime.errors import SupersededError
 from ...runtime.storage import Location
+from .ledger import Ledger
 from .mailbox import Answer, Mailbox
 
 FOLDER = "_launches"
+HISTORY = "history"
 TOKEN = "token"
 """In a launch's scratch folder from step 1 to step 2. It holds the launch's id."""
 REFRESH_SECONDS = 4.0
 EXPIRY_SECONDS = 20.0
+_DISK_REFRESH_SECONDS = 1.0
 _NAME = re.compile(r"[0-9]{8}\.[0-9a-f]{16}")
 
 Lineage = dict[str, int | None]
@@ -47,6 +53,7 @@ class Launch:
     lineage: Lineage
     answers: dict[str, Answer] | None = None
     """None for a launch of a release that took no requests."""
+    ledger: dict[str, Any] | None = None
 
     @property
     def is_alive(self) -> bool:
@@ -72,6 +79,15 @@ def newest_record(run: Location) -> Location | None:
     return run / FOLDER / names[-1] if names else None
 
 
+def all_launches(run: Location) -> list[Launch]:
+    """Every launch that has claimed the folder and whose record can be read, oldest first."""
+    folders = (run / FOLDER / HISTORY, run / FOLDER)
+    records = {
+        name: folder / name for folder in folders for name in folder.children() if _NAME.fullmatch(name)
+    }
+    return list(filter(None, for_each([records[name] for name in sorted(records)], read_record)))
+
+
 def read_record(record: Location) -> Launch | None:
     try:
         content = json.loads(record.read_bytes())
@@ -91,6 +107,7 @@ class Lease:
         """For trials before the claim."""
 
         self.launch: Launch | None = None
+        self.ledger = Ledger()
         self._writing, self._has_news, self._ended = threading.Lock(), threading.Event(), False
         self.mailbox = Mailbox(self._record, self._has_news.set)
         self._lost: SupersededError | None = None
@@ -115,9 +132,15 @@ class Lease:
         for name in self._record.parent.children():  # earlier records, and what lies beside them
             if name == self.scratch.name or (_NAME.match(name) and name < self._record.name):
                 with contextlib.suppress(OSError):
+                    if _NAME.fullmatch(name):
+                        self._in_history(name).write_bytes((self._record.parent / name).read_bytes())
+                with contextlib.suppress(OSError):
                     (self._record.parent / name).remove()
         threads.start_service("renewing the lease", self._renew)
         return launch
+
+    def _in_history(self, name: str) -> Location:
+        return self._record.parent / HISTORY / name
 
     def check(self) -> None:
         """Step 3."""
@@ -148,9 +171,17 @@ class Lease:
         """The record stays, so that an older job that wakes up later still finds it."""
         self._ended = True
         self._has_news.set()
-        end = (lambda: self._update(ended=True)) if self.launch else self.scratch.remove
+        end = self._end if self.launch else self.scratch.remove
         with contextlib.suppress(OSError, TimeoutError, SupersededError):  # it expires anyway
             threads.start("ending the lease", end).result(REFRESH_SECONDS)
+
+    def _end(self) -> None:
+        try:
+            self._update(ended=True)
+        except SupersededError:
+            if self.launch and (kept := self._in_history(self._record.name)).is_file():
+                last = dataclasses.replace(self.launch, ended=True, ledger=dataclasses.asdict(self.ledger))
+                kept.write_bytes(json.dumps(vars(last)).encode())
 
     def _update(self, **changes: object) -> list[str]:
         """Returns the names that it has seen beside the record."""
@@ -162,13 +193,21 @@ class Lease:
         return names
 
     def _write(self, launch: Launch) -> None:
-        launch = dataclasses.replace(launch, refreshed=time.time(), answers=self.mailbox.answers())
+        launch = dataclasses.replace(
+            launch,
+            refreshed=time.time(),
+            answers=self.mailbox.answers(),
+            ledger=dataclasses.asdict(self.ledger),
+        )
         self._record.write_bytes(json.dumps(vars(launch)).encode())
         self.launch = launch
 
     def _renew(self) -> None:
         while not self._lost:
-            self._has_news.wait(REFRESH_SECONDS)
+            # A kill loses the ledger's last moments. But a bucket limits the writes to one object.
+            self._has_news.wait(
+                _DISK_REFRESH_SECONDS if self._run.capabilities.file_system else REFRESH_SECONDS
+            )
             self._has_news.clear()
             if self._ended:
                 return

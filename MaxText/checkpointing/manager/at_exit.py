@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 
 from ...runtime import private, threads
@@ -10,15 +11,18 @@ from ...runtime.log import logger
 
 
 @functools.cache
-def closers() -> set[Callable[[], None]]:
-    """What is in this set is called when the program ends. A forked child starts with none."""
-    waiting: set[Callable[[], None]] = set()
+def closers() -> set[Callable[[str | None], None]]:
+    """What is in this set is called when the program ends, with what it has failed of.
+
+    A forked child starts with none.
+    """
+    waiting: set[Callable[[str | None], None]] = set()
 
     def close_all() -> None:
-        status = 0
+        status, uncaught = 0, getattr(sys, "last_value", None)
         for close in list(waiting):
             try:
-                close()
+                close(uncaught and f"failed: {explain(uncaught)}")
             except Exception as error:
                 logger.error("%s", explain(error))
                 status = explain(error).exit_status

@@ -35,7 +35,7 @@ class Saver:
     ) -> None:
         self._channel, self._durable, self._options = channel, durable, options
         self._conventions, self._config = conventions, config
-        self.local = LocalTier(options, durable) if options.enable_emergency_checkpoint else None
+        self.local = LocalTier(channel, options, durable) if options.enable_emergency_checkpoint else None
         self._durable_lane = Lane(durable, options, on_event)
         self._local_lane = Lane(self.local, options, on_event) if self.local else None
         self._has_looked = False
@@ -64,7 +64,10 @@ class Saver:
             self._durable.lineage = earlier | {self._durable.launch_id: None}
 
     def is_due_locally(self, step: int) -> bool:
-        return self.local is not None and self.local.is_due(step) and step != self._last_local
+        """A step that batches are skipped after goes to the run's folder only. Were a launch to resume it
+        from here and save it there, that would be with the skip done."""
+        due = self.local is not None and self.local.is_due(step) and step != self._last_local
+        return due and not self._durable.skips.after(step)
 
     def save(self, contents: Contents, durably: bool) -> bool:
         """Saves to the local tier if that is due, and `durably` to the run's folder.
@@ -138,6 +141,7 @@ class Saver:
         draft = self._draft(phase, contents, self.local)
         if unfit := list(draft.items.self_saving):
             raise UsageError(f"The item {unfit[0]} writes its own files, which the local tier cannot hold.")
+        self.local.mirror.add_copies(self._channel, phase, draft.snapshot)
         self._last_local = contents.step
         self._local_lane.start(draft, called)
         if not self._options.async_checkpointing:

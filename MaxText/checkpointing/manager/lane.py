@@ -118,6 +118,7 @@ class Lane:
         if (saved := self._saved) and saved.done() and saved.exception():
             self.finish()
 
+    @threads.bounded_wait()
     def finish(self) -> None:
         """Waits for the save and its event, and raises its error, once."""
         # on_event cannot wait for itself, nor take the loop's error.

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from types import TracebackType
@@ -15,6 +16,7 @@ from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..arrays import tree
 from ..arrays.tree import STATE
+from ..directory.ledger import Ledger
 from ..directory.listing import name_steps
 from ..directory.step_info import StepInfo
 from ..format.checkpoint import Checkpoint
@@ -34,6 +36,7 @@ from .background import Saver
 from .lane import Event
 from .resume import Resume
 from .schedule import Schedule
+from .skipping import Skipper
 
 _DELETING_WHEN_PREEMPTED_SECONDS = 0.5
 
@@ -88,6 +91,7 @@ class CheckpointManager:
         self._writer: DurableTier | None = None
         self._saver: Saver | None = None
         self._schedule: Schedule | None = None
+        self._ledger, self._skipper = Ledger(), Skipper()
         with contextlib.ExitStack() as resources:
             if options.enable_checkpointing and options.read_only:
                 self._warn_if_absent()
@@ -97,16 +101,27 @@ class CheckpointManager:
                     self._channel, self.directory, options, conventions
                 )
                 resources.callback(self._writer.close)
+                resources.push(self._record_end)
                 self._schedule.obey(self._writer.mailbox)
-                self._saver = Saver(self._channel, self._writer, options, conventions, self._config, on_event)
-                for registry, entry in (
+                self._ledger = self._writer.ledger or self._ledger
+                self._saver = Saver(
+                    self._channel, self._writer, options, conventions, self._config, self._report
+                )
+                hooks: list[tuple[set[Any], Any]] = [
                     (at_exit.closers(), self.close),
                     (failure.unfinished_work, self._saver.settle),
-                ):
+                    (failure.last_words, self._record_failure),
+                ]
+                for registry, entry in hooks:
                     registry.add(entry)
                     resources.callback(registry.discard, entry)
                 resources.callback(self._finish)
             self._resources = resources.pop_all()
+
+    def _report(self, event: Event) -> None:
+        if event.kind == "save":
+            self._ledger.saved(event.pause_seconds, event.seconds)
+        self._on_event(event)
 
     def _warn_if_absent(self) -> None:
         with contextlib.suppress(OSError):  # the first real read reports that
@@ -157,12 +172,17 @@ class CheckpointManager:
         if not (self._saver and self._schedule):
             return False
         step = _step_number(step)
+        self._skipper.check(self._durable.skips, step)
         self._schedule.advance_to(step)
-        if due := self._is_due_now(step, force):
-            self._schedule.saved()
-        started = self._saver.save(Contents(step, named(state, data_iterator, items), metrics, metadata), due)
+        self._ledger.reach(step)
+        with self._ledger.pausing():
+            if due := self._is_due_now(step, force):
+                self._schedule.saved()
+            contents = Contents(step, named(state, data_iterator, items), metrics, metadata)
+            started = self._saver.save(contents, due)
         if due:
             self._schedule.answer(step, self.current_save)
+        self._skipper.after_save(self._durable.skips, step, contents.items.values())
         return started
 
     def save_last(self, step: int, state: Any, data_iterator: Any = None, **extras: Any) -> bool:
@@ -173,20 +193,25 @@ class CheckpointManager:
 
     def should_save(self, step: int) -> bool:
         """Whether `save(step, ...)` would write to either tier; for a state that is costly to prepare."""
-        return self._saver is not None and (
-            self._is_due(step := _step_number(step)) or self._saver.is_due_locally(step)
-        )
+        if self._saver is None:
+            return False
+        self._ledger.reach(step := _step_number(step))
+        return self._is_due(step) or self._saver.is_due_locally(step)
+
+    def _is_called_for(self, step: int) -> bool:
+        """By the clock, a signal or a request; or since the data position is about to jump."""
+        assert self._schedule
+        return self._schedule.is_due(step, self.is_saving) or self._durable.skips.after(step) > 0
 
     def _is_due(self, step: int) -> bool:
-        assert self._schedule
         assert self._writer
-        return self._schedule.is_due(step, self.is_saving) or self._writer.is_due(step)
+        return self._is_called_for(step) or self._writer.is_due(step)
 
     def _is_due_now(self, step: int, force: bool) -> bool:
         """As `_is_due`, but a save that only the period asks for may be put off. One that is kept may not."""
         assert self._schedule
         assert self._writer
-        if self._schedule.is_due(step, self.is_saving) or force:
+        if self._is_called_for(step) or force:
             return True
         if not self._writer.is_due(step):
             return False
@@ -237,7 +262,8 @@ class CheckpointManager:
             CheckpointError: a save has failed, with its own cause.
         """
         if os.getpid() == self._pid:
-            self._finish()
+            with self._ledger.pausing():
+                self._finish()
 
     def _finish(self) -> None:
         if self._saver and self._writer and self._schedule:
@@ -285,6 +311,7 @@ class CheckpointManager:
         self._require_open()
         if not self.options.enable_checkpointing:
             return None
+        started = time.monotonic()
         with self._channel.preparing("restoring"):
             if self._saver:
                 self._saver.wait()
@@ -316,9 +343,12 @@ class CheckpointManager:
                 restored.location.parent,
                 restored.summary(),
             )
+            self._ledger.restored(restored.step, time.monotonic() - started)
             self._on_event(
                 Event("restore", restored.step, restored.nbytes, restored.seconds, restored.seconds)
             )
+            received = [*request.iterators.values(), *restored.items.values()]
+            self._skipper.after_restore(self._durable.skips, restored.step, received)
         return restored
 
     # The run's steps
@@ -365,6 +395,25 @@ class CheckpointManager:
         """
         self._changing(step).add_metrics(self._channel, step, as_json("metrics", metrics))
 
+    def batch_of(self, step: int) -> int:
+        """Which batch a step trains on: its own number, plus the batches that `rewind` has skipped."""
+        return self._durable.skips.batch_of(step)
+
+    def hold(self, *steps: int) -> None:
+        """Pins steps because trouble followed them, so that the steps after it cannot push them out.
+
+        Only the four newest of such pins stay.
+
+        Raises:
+            UsageError: there is no such step.
+        """
+        if writers := [self._changing(step) for step in steps]:
+            writers[0].hold(self._channel, steps)
+
+    def note(self, alarm: str) -> None:
+        """Adds a line to this launch's record, which `maxtext-ckpt report` shows. Process 0's lines count."""
+        self._ledger.alarm(alarm)
+
     def delete(self, step: int) -> None:
         """Deletes a step. One that this package did not write is only moved to `set_aside`.
 
@@ -398,8 +447,14 @@ class CheckpointManager:
 
     # Leaving
 
-    def close(self) -> None:
-        """Waits as `wait_until_finished` does, and gives up the folder. Leaving the program does so too."""
+    def close(self, cause: str | None = None) -> None:
+        """Waits as `wait_until_finished` does, and gives up the folder. Leaving the program does so too.
+
+        Args:
+            cause: why the launch ends, for its record, if that is not a preemption, a stop or an error.
+        """
+        if cause:
+            self._ledger.end(cause)
         self._leave(
             CheckpointError("It has closed its manager, so the processes do not make the same calls.")
         )
@@ -411,12 +466,24 @@ class CheckpointManager:
                 self._channel.withdraw(reason)  # or the others would wait for this process at their next save
             self._resources.close()
 
+    def _record_end(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        stopped = self._schedule and self._schedule.is_stopping
+        cause = "stopped on request" if self.stop_requested else "preempted" if stopped else "finished"
+        self._ledger.end(f"failed: {explain(error)}" if error else cause)
+
+    def _record_failure(self, message: str) -> None:
+        self._ledger.end(f"failed: {message}")
+        if self._writer:
+            self._writer.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, SystemExit):
             failure.note_exit(error)
+        if error and failure.is_failure(error):
+            self._ledger.end(f"failed: {explain(error)}")
         if not isinstance(error, Exception):
             self.close()
             return

@@ -77,6 +77,8 @@ class Snapshot:
                 self.leaves[number] = dataclasses.replace(leaf, chunk_shape=chunk_shape, sharding=sharding)
                 arrays.append((self.leaves[number], tiling))
         _require_readable(self.leaves)
+        self.arrays = arrays
+        """The leaves that have chunks, and who holds their cells."""
 
         mine = plan.chunks_to_write(arrays, jax.process_index(), writers)
         stored = [value for leaf, value in zip(flat.leaves, values, strict=True) if leaf.has_chunks]
@@ -110,6 +112,11 @@ class Snapshot:
                     share.cells[cell] = _load(share.leaf, value)
             yield share
         self._room = None
+
+    def refill(self, shares: Iterable[Share]) -> None:
+        """After `drain`, takes shares that are on the host."""
+        self._shares = collections.deque(shares)
+        self.nbytes = sum(len(share.chunks) * share.leaf.chunk_bytes for share in self._shares)
 
     def _fetch_some(self) -> None:
         """Moves the next shares from the devices to the host: as many as may be in flight, and at least

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 from ...runtime.agreement import Channel
@@ -11,12 +11,14 @@ from ...runtime.errors import DamageError, StallError, StorageError, UsageError,
 from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..directory import commit, lease, pins, step_info
+from ..directory import commit, lease, pins, skips, step_info
 from ..directory import listing as folders
 from ..directory.finding import open_folder
 from ..directory.lease import Lineage
+from ..directory.ledger import Ledger
 from ..directory.listing import State, StepFolder
 from ..directory.mailbox import Mailbox
+from ..directory.skips import Skips
 from ..directory.step_info import StepInfo
 from ..format import manifest
 from ..format.checkpoint import Checkpoint
@@ -42,6 +44,7 @@ class DurableSteps(Source):
         """The name of each committed step's folder, oldest first."""
         self.doubtful: list[tuple[int, str, str]] = []
         """(step, name, state) of the folders above the newest step that may once have been steps."""
+        self.skips = Skips()
         self._infos: dict[int, StepInfo] = {}
 
     def look(self) -> None:
@@ -108,10 +111,12 @@ class DurableSteps(Source):
         return {
             "steps": [(step, folder.location.name) for step, folder in steps.items()],
             "doubtful": [(folder.step, folder.location.name, folder.state) for folder in doubtful],
+            "skips": skips.read(self.location).ranges,
         }
 
     def _take(self, summary: dict[str, Any]) -> None:
         self.steps, self.doubtful, self._infos = dict(summary["steps"]), summary["doubtful"], {}
+        self.skips = Skips.of(summary["skips"])
 
 
 class DurableTier(DurableSteps, Tier):
@@ -311,6 +316,13 @@ class DurableTier(DurableSteps, Tier):
         channel.lead(f"adding metrics to step {step}", add)
         self._infos.pop(step, None)
 
+    def hold(self, channel: Channel, steps: Collection[int]) -> None:
+        def hold(progress: Progress) -> None:
+            self.check_lease()
+            pins.hold({step: self.location / name for step, name in self.steps.items()}, steps)
+
+        channel.lead("holding steps", hold)
+
     def check_space(self, channel: Channel, step_bytes: int) -> None:
         def check(progress: Progress) -> None:
             have, free = len(self.steps), self.location.free_bytes()
@@ -325,6 +337,10 @@ class DurableTier(DurableSteps, Tier):
     @property
     def mailbox(self) -> Mailbox | None:
         return self._keeper.lease.mailbox if self._keeper else None
+
+    @property
+    def ledger(self) -> Ledger | None:
+        return self._keeper.lease.ledger if self._keeper else None
 
     def record_lineage(self) -> None:
         if self._keeper:

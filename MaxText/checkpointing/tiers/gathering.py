@@ -121,7 +121,7 @@ def _pass_large_states(
 
 
 def _intact_chunks(part: NativeCheckpoint, options: Options, progress: Progress) -> list[_ChunkName]:
-    intact = []
+    intact, faults = [], []
 
     def check(chunks: list[ChunkId]) -> None:
         for leaf, index in chunks:
@@ -129,7 +129,7 @@ def _intact_chunks(part: NativeCheckpoint, options: Options, progress: Progress)
                 part.read_chunks([(leaf, index)])
                 intact.append((leaf.item, leaf.name, index))
             except CheckpointError as error:
-                logger.warning("In %s, %s.", part.location, error)
+                faults.append(str(error))
 
     reads = BoundedIO(
         "checking chunks", options.memory_cap // 4, 8, options.checkpoint_timeout_seconds, progress
@@ -138,6 +138,9 @@ def _intact_chunks(part: NativeCheckpoint, options: Options, progress: Progress)
         if chunks := list(Numbering(part.tree(item).values()).chunks()):
             present = [chunk for chunk, entry in zip(chunks, part.locate(chunks), strict=True) if entry]
             reads.run(((chunk[0].chunk_bytes, chunk) for chunk in present), check)
+    if faults:
+        others = f", and {len(faults) - 1} more chunks cannot be used" * (len(faults) > 1)
+        logger.warning("In %s, %s%s.", part.location, min(faults), others)
     return intact
 
 

@@ -1,7 +1,8 @@
 """The tier on each host's own disk: frequent saves that outlive a process, and with replicas a host.
 
 A process writes its *part* of a step: a step folder that holds only some of the chunks. The processes of a
-slice share what their devices hold, so slices that are replicas each keep a whole copy.
+slice share what their devices hold, so slices that are replicas each keep a whole copy. Without replicas,
+the `mirror` makes the copies.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from ...runtime.log import logger
 from ...runtime.mesh import process_slices
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, locate
-from ..arrays.tiling import Group, is_global, placement
+from ..arrays.tiling import Group, is_global, placement, whole
 from ..arrays.tree import FlatTrees
 from ..format import iterator_state
 from ..format.checkpoint import Checkpoint
@@ -30,6 +31,7 @@ from ..saving.reuse import Donors
 from ..saving.step_writer import write_files, write_metadata, write_share
 from . import gathering
 from .durable import DurableTier
+from .mirror import Mirror
 from .tier import Offer, Tier
 
 _LEASE_SECONDS = 2.0
@@ -41,15 +43,16 @@ class LocalTier(Tier):
 
     event: Literal["local_save"] = "local_save"
 
-    def __init__(self, options: Options, durable: DurableTier) -> None:
+    def __init__(self, channel: Channel, options: Options, durable: DurableTier) -> None:
         self._options, self._durable, self._process = options, durable, jax.process_index()
         self.location = locate(options.local_checkpoint_directory.replace("{process}", str(self._process)))
         if not self.location.capabilities.file_system or self.location == durable.location:
             raise UsageError(
                 f"local_checkpoint_directory must be a folder on this host's own disk, not {self.location}."
             )
-        self._slices = process_slices(options.num_slices)
-        self.writers: Group = next(tuple(members) for members in self._slices if self._process in members)
+        slices, copies = process_slices(options.num_slices), options.local_checkpoint_copies
+        self.writers: Group = next(tuple(members) for members in slices if self._process in members)
+        self.mirror = Mirror(channel, slices, self.location.path, copies, options.memory_cap)
         self.complete: Offer | None = None
         """The newest step that is whole. It stays until a newer one is whole on all hosts."""
         self._seen_by: dict[str, list[int]] = {}
@@ -59,15 +62,15 @@ class LocalTier(Tier):
         return step % self._options.local_checkpoint_period == 0
 
     def warn_if_fragile(self, flat: FlatTrees) -> None:
-        slice_of = {process: number for number, members in enumerate(self._slices) for process in members}
-        everyone = tuple(sorted(slice_of))
+        everyone = tuple(range(jax.process_count()))
         spread = [value for value in flat.values if is_global(value, everyone)]
-        tilings = {placement(value.sharding, len(value.shape)).tiling for value in spread}
-        groups = {everyone, *(group for tiling in tilings for group in tiling.groups)}
-        if self._process == 0 and any(len({slice_of[process] for process in group}) == 1 for group in groups):
+        tilings = {whole(everyone, 0), *(placement(x.sharding, len(x.shape)).tiling for x in spread)}
+        mirrored = min(self._options.local_checkpoint_copies, len(everyone)) > 1
+        if self._process == 0 and not mirrored and min(map(self.mirror.copies_by_itself, tilings)) == 1:
             logger.warning(
                 "Some of the state is held by one slice only, so the local checkpoints survive a restart but "
-                "not the loss of one host's disk. For that they need slices that are replicas of each other."
+                "not the loss of one host's disk. For that they need local_checkpoint_copies=2 and two "
+                "hosts, or slices that are replicas of each other."
             )
 
     def staging(self, step: int) -> Location:
@@ -128,8 +131,8 @@ class LocalTier(Tier):
     ) -> tuple[dict[str, list[str]], dict[str, bytes]]:
         """Any host may be the one that is lost, so every part holds each iterator's whole index.
 
-        A state that is too large for the index is kept by its process and by one more, in another slice if
-        there is one. Returns the index's entries, and the files that this process keeps for another.
+        A state that is too large for the index is kept by its process and by the mirror's.
+        Returns the index's entries, and the files that this process keeps for another.
         """
         positions = draft.items.positions
 
@@ -151,11 +154,9 @@ class LocalTier(Tier):
         }
         if not large or channel.process_count == 1:
             return entries, {}
-        distance = len(self.writers) if len(self._slices) > 1 else channel.process_count // 2
-        other = (self._process + distance) % channel.process_count
         offered = {path: data.decode() for path, (_, data) in large.items() if data is not None}
         kept = channel.pass_around(
-            phase, offered, [path for path, (owner, _) in large.items() if owner == other]
+            phase, offered, [path for path, (owner, _) in large.items() if owner in self.mirror.senders]
         )
         return entries, {path: text.encode() for path, text in kept.items()}
 

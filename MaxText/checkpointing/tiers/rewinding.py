@@ -10,8 +10,11 @@ from ...runtime.errors import DamageError, UsageError
 from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, PathLike, locate
-from ..directory import lease, listing
+from ..directory import lease, listing, skips
+from ..directory.finding import open_folder
 from ..directory.listing import State, StepFolder, identity
+from ..directory.skips import Skips
+from ..format.manifest import ItemKind
 from .conventions import Conventions
 from .keeper import Keeper
 
@@ -28,46 +31,72 @@ class _Rewind:
     """The identities of all steps that the run had."""
     names: dict[str, str] = dataclasses.field(default_factory=dict)
     """By identity: the names of those whose folder is not just called by their number."""
+    skips: list[tuple[int, int]] | None = None
+    """Those that the run had. None in a note of format 1."""
 
 
-def rewind(directory: PathLike, step: int) -> dict[int, Location]:
+def rewind(
+    directory: PathLike, step: int, skip: int | None = None, *, skip_after: int | None = None
+) -> dict[int, Location]:
     """Sets aside the steps after `step`, so that the next launch continues from it. Local steps are given up.
 
-        rewind("runs/demo/checkpoints", 300)
+        rewind("runs/demo/checkpoints", 300, skip=50)
 
     Args:
         directory: a run's checkpoint folder. Call this from one process, while no job runs there.
         step: one of its steps.
+        skip: how many of the batches that followed it are never to be trained on. They add to earlier skips,
+            except that a repeat of the last rewind, with no save since, replaces its number.
+        skip_after: that step or a later one, after which the skipped batches begin. With it, they always add.
 
     Returns:
         Where each later step went. `undo_rewind` brings them back.
 
     Raises:
-        UsageError: there is no such step, or a job is writing there.
+        UsageError: there is no such step, a job is writing there, or the step has no data to skip.
     """
     run = locate(directory)
     found = _committed(run)
     if step not in (numbers := [folder.step for folder in found]):
         raise UsageError(f"There is no step {step} in {run}; it has {listing.name_steps(numbers)}.")
     later = [folder for folder in found if folder.step > step]
+    replaces, skip_after = skip_after is None, step if skip_after is None else skip_after
+    if skip is not None:
+        _require_skippable(found[numbers.index(step)], skip, skip_after)
     _require_idle(run)
-    history = _read_history(run)
-    with _claimed(run) as keeper:
+    history, skipped = _read_history(run), skips.read(run)
+    with _claimed(run, f"rewound to step {step}" + f", skipping {skip} batches" * bool(skip)) as keeper:
         had = _by_identity(found)
         names = {each: x.location.name for each, x in had.items() if x.location.name != str(x.step)}
-        noted = _Rewind(step, list(had), names)
+        noted = _Rewind(step, list(had), names, list(skipped.ranges))
         resumes = history and history[-1].step == step and set(noted.had) <= set(history[-1].had)
-        if later and not resumes:
+        if resumes:
+            noted = history[-1]
+        elif later or skip:
             _write_history(run, [*history, noted])
         moved = {}
         # The oldest goes first, so that an interrupted rewind has not changed where the run continues.
         for folder in later:
             moved[folder.step] = keeper.set_aside(folder.step, folder.location.name, "rewound", Progress())
+        if skip is not None:  # last, since the later steps have trained on those batches
+            before = skipped if noted.skips is None or not replaces else Skips.of(noted.skips)
+            skips.write(run, before.adding(skip_after, skip))
         return moved
 
 
+def _require_skippable(folder: StepFolder, count: int, after: int) -> None:
+    if count < 0 or after < folder.step:
+        raise UsageError(f"{count} batches after step {after} cannot be skipped from step {folder.step} on.")
+    items = open_folder(folder.location).items.values()
+    if (positions := sum(item.kind is ItemKind.ITERATOR for item in items)) != 1:
+        raise UsageError(
+            f"Batches can be skipped in a run with one data iterator, but {folder.location} has the "
+            f"positions of {positions}. Nothing was changed."
+        )
+
+
 def undo_rewind(directory: PathLike) -> list[int]:
-    """Brings back the steps of the last rewind.
+    """Brings back the steps of the last rewind, and the batches that it skipped.
 
         undo_rewind("runs/demo/checkpoints")
 
@@ -100,7 +129,9 @@ def undo_rewind(directory: PathLike) -> list[int]:
     if lost := [_step_of(each) for each in away if each not in aside]:
         logger.warning("%s no longer holds %s.", run / listing.SET_ASIDE, listing.name_steps(lost))
     returning = [aside[each] for each in away if each in aside]
-    with _claimed(run) as keeper:
+    with _claimed(run, f"undid the rewind to step {last.step}") as keeper:
+        if last.skips is not None and Skips.of(last.skips) != skips.read(run):
+            skips.write(run, Skips.of(last.skips))
         for folder in reversed(returning):  # the newest first, so that the run never continues from another
             keeper.lease.check()
             if (target := run / last.names.get(identity(folder), str(folder.step))).files():
@@ -120,12 +151,13 @@ def _require_idle(run: Location) -> None:
 
 
 @contextlib.contextmanager
-def _claimed(run: Location) -> Iterator[Keeper]:
+def _claimed(run: Location, deed: str) -> Iterator[Keeper]:
     with contextlib.closing(Keeper(run, Conventions(), _PATIENCE_SECONDS)) as keeper:
         keeper.claim()
         keeper.lease.set_lineage({})  # or the next launch would find a local step of the history that is left
         keeper.wait_for_deletions()
         yield keeper
+        keeper.lease.ledger.end(deed)
 
 
 def _committed(run: Location) -> list[StepFolder]:

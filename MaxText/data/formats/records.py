@@ -126,10 +126,13 @@ class RecordFile:
         """Whether each record costs a request, so that they should be fetched ahead."""
         return not locate(self.path).capabilities.file_system
 
-    def error(self, number: int, problem: object) -> UsageError:
-        """Blames a line, row or record, counted from 1."""
+    def place(self, number: int) -> str:
+        """A line, row or record, counted from 1."""
         unit = {"parquet": "row", "arrayrecord": "record", "tfrecord": "record"}.get(self.format, "line")
-        return UsageError(f"{self.name}, {unit} {number}: {problem}.")
+        return f"{self.name}, {unit} {number}"
+
+    def error(self, number: int, problem: object) -> UsageError:
+        return UsageError(f"{self.place(number)}: {problem}.")
 
     @contextlib.contextmanager
     def caching(self, name: str) -> Iterator[BinaryIO]:

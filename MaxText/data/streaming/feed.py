@@ -42,6 +42,8 @@ class Feed(abc.ABC):
             raise UsageError(f"A batch of {schedule.rows} rows cannot be sharded so: {error}") from None
         self._rows = sorted({row for index in indices if index for row in range(schedule.rows)[index[0]]})
         self._close: Any = lambda: None
+        self._last_batch = schedule.rows
+        """The size of the batch before the position, which another launch may have taken."""
 
     @abc.abstractmethod
     def __next__(self) -> Any: ...
@@ -53,6 +55,13 @@ class Feed(abc.ABC):
     def set_state(self, state: Any) -> None:
         """Continues from one process's state, which must cover the streams that this process needs."""
         self.set_states([state])
+
+    def skip_batches(self, count: int) -> None:
+        """Drops batches of the size that the run had at this position. No device takes part."""
+        self.close()
+        self._host_rows.set_state(self._position)
+        self._host_rows.skip(count, self._last_batch)
+        self._start(self._host_rows)
 
     def close(self) -> None:
         """Ends the thread and whatever the streams hold open. `get_state` still answers."""
@@ -69,12 +78,13 @@ class Feed(abc.ABC):
 
     def _start(self, rows: HostRows) -> None:
         self.close()
+        self._host_rows = rows
         self._position, self._prefetcher = rows.get_state(), _Prefetcher(rows, self._prefetch)
         self._close = weakref.finalize(self, self._prefetcher.close)
 
     def _take(self) -> Any:
         rows = next(self._prefetcher)
-        self._position = self._prefetcher.get_state()
+        self._position, self._last_batch = self._prefetcher.get_state(), self._global_batch
         return rows
 
     def _to_devices(self, rows: np.ndarray) -> jax.Array:

@@ -1,6 +1,9 @@
 """The rows that one host needs, batch after batch. No device takes part."""
 
 import abc
+import contextlib
+import dataclasses
+import itertools
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -56,6 +59,18 @@ class HostRows(grain.DatasetIterator):
         moved = {stream: bookmark for stream, (_, bookmark) in step.items()}
         self._position = Position(schedule.after(1), {**self._position.bookmarks, **moved})
         return rows
+
+    def skip(self, batches: int, size: int) -> None:
+        """Moves past the rows that so many global batches of `size` rows would take."""
+        self.close()
+        now, marks = self._position.schedule, dict(self._position.bookmarks)
+        with contextlib.closing(
+            self._run(Position(dataclasses.replace(now, rows=size), dict(marks)))
+        ) as steps:
+            for step in itertools.islice(steps, batches):
+                marks |= {stream: bookmark for stream, (_, bookmark) in step.items()}
+        # The turn moves by whole batches of the present size, so that each stream stays with its host.
+        self._position = Position(now.after(batches * size // now.rows), marks)
 
     def get_state(self) -> Any:
         return self._position

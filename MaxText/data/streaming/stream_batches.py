@@ -106,6 +106,7 @@ class StreamBatches(Feed):
         position, news = stored.continued(self._rows, self._global_batch, changes)
         for line in news:
             logger.info(line)
+        self._last_batch = stored.schedule.rows
         self._start_at(position)
 
     def _start_at(self, position: Position) -> None:

@@ -1,0 +1,82 @@
+"""Where a launch's time went. Process 0 keeps this in memory, and the lease stores it with each renewal."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from ...runtime import launcher
+
+_MOST_ALARMS = 20
+_MOST_CAUSE_CHARACTERS = 1000
+
+_last_end = 0.0
+
+
+def _beginning() -> float:
+    """A process may make one launch after another."""
+    return max(launcher.started, _last_end)
+
+
+@dataclasses.dataclass
+class Ledger:
+    """Times are seconds since the epoch, by process 0's clock."""
+
+    began: float = dataclasses.field(default_factory=_beginning)
+    resumed_from: int | None = None
+    restore_seconds: float = 0.0
+    first_step: int | None = None
+    first_step_at: float | None = None
+    last_step: int | None = None
+    last_step_at: float | None = None
+    """The end of the last step, or of the pause after it."""
+    pause_seconds: float = 0.0
+    """All the time that the loop has spent in saves of both tiers, and waiting for them."""
+    saves: int = 0
+    save_pause_seconds: float = 0.0
+    save_seconds: float = 0.0
+    """These three are sums over the saves to the run's folder."""
+    ended_at: float | None = None
+    cause: str | None = None
+    alarms: list[str] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def decode(cls, content: Mapping[str, Any]) -> Self:
+        return cls(**{x.name: content[x.name] for x in dataclasses.fields(cls) if x.name in content})
+
+    def reach(self, step: int) -> None:
+        """The loop has trained `step`."""
+        if step == self.last_step or (self.first_step is None and step == self.resumed_from):
+            return
+        now = time.time()
+        if self.first_step is None:
+            self.first_step_at, self.first_step = now, step
+        self.last_step_at, self.last_step = now, step
+
+    @contextlib.contextmanager
+    def pausing(self) -> Iterator[None]:
+        started = time.time()
+        yield
+        if self.first_step is not None:
+            self.last_step_at = time.time()
+            self.pause_seconds += self.last_step_at - started
+
+    def restored(self, step: int, seconds: float) -> None:
+        """A restore in the middle of a launch counts as training, as do the steps that it brings back."""
+        if self.first_step is None:
+            self.resumed_from, self.restore_seconds = step, self.restore_seconds + seconds
+
+    def saved(self, pause_seconds: float, seconds: float) -> None:
+        self.saves += 1
+        self.save_pause_seconds += pause_seconds
+        self.save_seconds += seconds
+
+    def alarm(self, text: str) -> None:
+        self.alarms = [*self.alarms, text][:_MOST_ALARMS]
+
+    def end(self, cause: str) -> None:
+        """The first cause stays."""
+        global _last_end
+        self.cause = self.cause or cause[:_MOST_CAUSE_CHARACTERS]
+        self.ended_at = _last_end = time.time()

@@ -1,0 +1,88 @@
+"""Spikes, and steps that are not finite."""
+
+import json
+import math
+import pathlib
+import random
+
+import pytest
+
+from MaxText import checkpointing
+from MaxText.runtime.errors import UsageError
+from MaxText.training.spikes import Spikes
+from tests.ckpt.tool import ckpt_json
+
+BAD = 200
+
+
+@pytest.fixture
+def poisoned(train, tmp_path):
+    """Batch N is documents N and on, eight of them. The loss is `loss` in the batches `at`, and else 2."""
+
+    def launch(at, loss=9.0, **flags):
+        documents = [[BAD if number // 8 in at else 1 + number // 8] * 17 for number in range(800)]
+        (tmp_path / "corpus.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in documents))
+        run = train(
+            by_batch=lambda tokens: seen.append(int(tokens.max())) or (loss if seen[-1] == BAD else 2.0),
+            grain_train_files=tmp_path / "corpus.jsonl",
+            **{"tokenize_train_data": False, "enable_data_shuffling": False, "packing": False},
+            **{"global_batch_size": 8, "data_streams": 1, "steps": 24} | flags,
+        )
+        run.evidence = [json.loads(x.read_text()) for x in sorted(tmp_path.glob("*/_launches/rollbacks/*"))]
+        return run
+
+    launch.seen = seen = []
+    return launch
+
+
+def test_noise_and_a_falling_loss_are_no_spike_but_a_jump_is():
+    dice, spikes = random.Random(0), Spikes()
+    assert not any(spikes.judge(2 + 8 * 0.99**step + dice.gauss(0, 0.15)) for step in range(5000))
+    assert "its loss is 4.0000, after about" in spikes.judge(4.0)
+    assert Spikes([0.001] * 20).judge(0.1) is Spikes([1.0] * 3).judge(50.0) is None
+
+
+@pytest.mark.parametrize("loss", [9.0, math.nan])
+def test_the_run_goes_back_skips_the_batches_and_keeps_the_evidence(poisoned, loss):
+    run = poisoned({14}, loss, max_rollbacks=1)
+    assert run.error is None
+    assert poisoned.seen[-11:] == list(range(16, 27))  # steps 13 to 23, on batches 15 to 25
+    assert [(step, loss) for step, _, loss in run.history()] == [(step, 2) for step in range(24)]
+    (evidence,) = run.evidence
+    assert (evidence["step"], evidence["went_back_to"], evidence["skipped"]) == (14, 12, 2)
+    assert str(evidence["steps"][-1]["learning/loss"]) in ("9.0", "NaN")
+    assert evidence["earlier_losses"] == [2] * 14
+    assert [int(x.rpartition(" ")[2]) for x in evidence["steps"][-1]["documents"]] == list(range(113, 121))
+    assert [x["cause"].split()[0] for x in ckpt_json("report", run.checkpoints)["launches"]] == [
+        *("rolled", "rewound", "finished")
+    ]
+
+
+def test_the_step_just_before_the_trouble_is_not_trusted(poisoned):
+    (evidence,) = poisoned({13}, max_rollbacks=1, rollback_skip_batches=3).evidence
+    assert (evidence["went_back_to"], evidence["skipped_after_step"]) == (8, 10)
+    assert poisoned.seen[-15:] == [10, 11, *range(15, 28)]
+
+
+def test_tries_are_counted_across_launches_and_then_the_job_stops(poisoned):
+    assert poisoned({14, 30, 45}, max_rollbacks=2).error is None
+    for _ in range(2):
+        run = poisoned({14, 30, 45}, max_rollbacks=2, steps=60)
+        assert isinstance(run.error, UsageError)
+        assert "All 2 rollbacks (max_rollbacks) are used up" in str(run.error)
+        assert len(run.evidence) == 2
+        assert {loss for _, _, loss in run.history()} == {2}
+
+
+def test_a_resumed_run_finds_the_spike_that_an_undisturbed_one_finds(poisoned):
+    poisoned({14}, max_rollbacks=1, steps=13)
+    assert [x["step"] for x in poisoned({14}, max_rollbacks=1).evidence] == [14]
+
+
+def test_without_rollbacks_a_spike_is_a_warning_and_the_last_step_before_it_is_kept(poisoned, caplog):
+    run = poisoned({14}, max_num_checkpoints_to_keep=1, steps=30)
+    assert (run.error, run.steps()) == (None, [12, 29])
+    assert "Step 14 is a spike" in caplog.text
+    assert "rewind RUN 12 --skip N" in caplog.text
+    checkpointing.rewind(pathlib.Path(run.checkpoints), 12, skip=2)
+    assert {loss for _, _, loss in poisoned({14}, steps=30).history()} == {2}
