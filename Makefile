@@ -69,7 +69,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR .ci/run $$(find end_to_end tests -name '*.sh')
 
-soak: $(VENV)/.dev
+soak: $(VENV)/.dev seaweedfs
 	$(BIN)/python -m tests.soak $(value ARGS)
 
 lock: $(BIN)/pip

@@ -8,6 +8,7 @@ import argparse
 import collections
 import contextlib
 import itertools
+import json
 import os
 import pathlib
 import random
@@ -15,55 +16,82 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 
-from tests.support.processes import QUICK, Job
-from tests.support.states import files_in, flip_bit
+import psutil
+
+from MaxText.runtime.storage import locate
+from tests.ckpt.tool import ckpt_json
+from tests.support import bucket
+from tests.support.processes import QUICK, REPOSITORY, Job
 from tests.support.training import Run
+from tests.support.vandalism import Vandal
 
 PROCESSES = 3
 KEPT = 4
-# Each process is a slice with a replica of the state, sharded over its two devices.
-FLAGS = {"num_slices": PROCESSES, "jax_heartbeat_timeout_seconds": 5, "checkpoint_timeout_seconds": 20}
-LAUNCH = ["--processes", PROCESSES, "--devices-per-process", 2, "--max-restarts", 10**6]
+FLAGS = {"jax_heartbeat_timeout_seconds": 4, "checkpoint_timeout_seconds": 20, "tokenize_train_data": False}
+LAUNCH = ["--processes", PROCESSES, "--max-restarts", 10**6]
+
+# In every process of the job, SIGUSR2 makes the loop hang. A save has a deadline of its own, so not there.
+HANG = """
+import os, signal, threading, time, traceback
+
+def hang(number, frame):
+    if any("/checkpointing/" in x.f_code.co_filename for x, _ in traceback.walk_stack(frame)):
+        threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+    else:
+        time.sleep(10**6)
+
+signal.signal(signal.SIGUSR2, hang)
+"""
+
+
+def write_corpus(file, dice):
+    """Documents that count, which the model soon learns. A few are noise, and make its loss spike."""
+    documents = [[(start + x) % 40 for x in range(8 + start % 16)] for start in range(40)] * 100
+    documents += [[dice.randrange(50, 250) for _ in range(16)] for _ in range(3)]
+    file.write_text("".join(json.dumps({"text": tokens}) + "\n" for tokens in documents))
+    return file
 
 
 class Soak:
     """A *blow* ends a launch. While the job is down, *vandalism* may hit what it saved."""
 
-    def __init__(self, folder, seed, small_disk):
+    def __init__(self, folder, storage, slices, seed, small_disk):
         self.folder, self.dice, self.stack = folder, random.Random(seed), contextlib.ExitStack()
-        self.run = Run(folder, **FLAGS)
-        self.checkpoints = pathlib.Path(self.run.checkpoints)
-        self.blows = [self.kill, self.kill, self.kill_during_start, self.preempt, self.interrupt]
-        self.blows += [
-            self.freeze,
-            self.stall,
-            self.second_writer,
-            self.poison,
-            *[self.fill_disk] * small_disk,
-        ]
-        self.vandalism = [self.damage, self.damage, self.damage_local, self.lose_local, self.swap_local]
-        self.counts, self.log, self.damaged = collections.Counter(), folder / "output.txt", set()
-        self.job = None
+        corpus = write_corpus(folder / "corpus.jsonl", self.dice)
+        self.flags = FLAGS | {"num_slices": slices, "grain_train_files": corpus}
+        self.run = Run(storage or folder, **self.flags)
+        self.vandal = Vandal(self.run, [folder / f"local{x}" for x in range(PROCESSES)], self.dice)
+        self.blows = [self.kill, self.kill, self.kill_during_start, self.preempt, self.interrupt, self.freeze]
+        self.blows += [self.hang, self.lose_host, self.second_writer, self.poison]
+        self.blows += [self.stall] * (not storage) + [self.fill_disk] * small_disk
+        self.counts, self.log = collections.Counter(), folder / "output.txt"
+        self.job, self.held = None, []
+        (folder / "sitecustomize.py").write_text(HANG)
 
     def launch(self, **flags):
         flags = {
             "steps": 10**6,
-            "checkpoint_period": 3,
+            "checkpoint_period": 2,
             "max_num_checkpoints_to_keep": KEPT,
             "async_checkpointing": self.dice.random() < 0.7,
             "checkpoint_restore_mode": self.dice.choice(["direct", "single_slice", "striped"]),
             "enable_emergency_checkpoint": True,
             "local_checkpoint_directory": self.folder / "local{process}",
             "local_checkpoint_period": 1,
+            "local_checkpoint_copies": 2,
+            "step_timeout_seconds": 4,
+            "max_rollbacks": 10**6,
+            "rollback_skip_batches": 2,
             **flags,
         }
-        pauses = ["--backoff-seconds", 0.1, "--grace-seconds", 3]
+        pauses = ["--backoff-seconds", 0.1, "--grace-seconds", 1]
         self.job = Job(
             ["-m", "MaxText.launch", *LAUNCH, *pauses, "--", *self.run.arguments(**flags)],
-            env=QUICK,
+            env=QUICK | {"PYTHONPATH": f"{REPOSITORY}{os.pathsep}{self.folder}"},
             timeout=180,
         )
         self.stack.enter_context(self.job)
@@ -84,7 +112,7 @@ class Soak:
             assert self.job.processes[0].poll() is None, (
                 f"The launcher gave up.\n{self.job.transcript()[-6000:]}"
             )
-            time.sleep(0.01)
+            time.sleep(0.05)
         return result
 
     def pids(self):
@@ -99,18 +127,32 @@ class Soak:
 
     def wait_for_health(self):
         """Until this launch has replaced all the durable steps, so that damage never takes the last."""
+        self.release()
         self.until(
             lambda: self.launches() and len(re.findall(r"Saved step \d+ to", self.launches()[-1])) >= KEPT
         )
-        self.damaged.clear()
+        self.vandal.damaged.clear()
         time.sleep(self.dice.uniform(0, 0.3))
 
     @contextlib.contextmanager
     def restart(self):
-        """Around a blow, after which the launcher must start the job again by itself."""
-        before = len(self.launches())
+        """Around a blow, after which the launcher must start the job again by itself.
+
+        Its standbys are held until `release`, or they would leave no time for vandalism.
+        """
+        before, running = len(self.launches()), self.pids()
+        for child in psutil.Process(self.job.processes[0].pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.pid not in running and "MaxText.standby" in child.cmdline():
+                    child.suspend()
+                    self.held.append(child)
         yield
         self.until(lambda: len(self.launches()) > before)
+
+    def release(self):
+        while self.held:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.held.pop().resume()
 
     def hit(self, number):
         with self.restart():
@@ -121,16 +163,17 @@ class Soak:
         self.expect(self.job, 75, "which is saved")
 
     def expect(self, job, status, text):
-        (result,) = job.wait()
-        assert (result.returncode, text in result.stdout + result.stderr) == (status, True), job.transcript()[
-            -6000:
-        ]
+        result = job.wait()[0]
+        assert (result.returncode, bool(re.search(text, job.transcript()))) == (status, True), (
+            job.transcript()[-6000:]
+        )
 
     def kill(self):
         self.hit(signal.SIGKILL)
 
     def kill_during_start(self):
         self.hit(signal.SIGKILL)
+        self.release()
         self.until(lambda: "Checkpoints:" in self.launches()[-1])
         time.sleep(self.dice.uniform(0, 0.5))  # the claim, the trial save or the restore
         self.hit(signal.SIGKILL)
@@ -146,16 +189,36 @@ class Soak:
     def freeze(self):
         self.hit(signal.SIGSTOP)
 
+    def hang(self):
+        before = self.job.stderr().count("The threads of process")
+        self.hit(signal.SIGUSR2)
+        assert self.job.stderr().count("The threads of process") > before, self.job.transcript()[-6000:]
+
+    def lose_host(self):
+        """With its disk, and with no other harm: that may cost two steps."""
+        host = self.dice.randrange(PROCESSES)
+        with self.restart():
+            os.kill(self.pids()[host], signal.SIGKILL)
+        shutil.rmtree(self.vandal.local[host])
+        self.release()
+        resumed = int(self.until(lambda: re.search(r"Resumed from step (\d+)", self.launches()[-1]))[1])
+        reached = int(re.findall(r"step (\d+) +(?:loss|in)", self.launches()[-2])[-1])
+        gave_them_up = f"Step {reached + 1} is a spike" in self.job.stderr()
+        if f"Resumed from step {reached} " in self.launches()[-2] or gave_them_up:
+            reached = resumed  # a rollback has just abandoned the local steps
+        assert reached - resumed <= 2, self.job.transcript()[-6000:]
+        self.wait_for_health()
+        self.kill()
+
     def stall(self):
         """A read that never returns."""
         self.stop()
-        for process in range(PROCESSES):
-            shutil.rmtree(self.folder / f"local{process}", ignore_errors=True)
-        file = self.checkpoints / str(self.run.steps()[-1]) / "iter/metadata"
+        self.vandal.lose_all_local()
+        file = pathlib.Path(self.run.checkpoints, str(self.run.steps()[-1]), "iter/metadata")
         data = file.read_bytes()
         file.unlink()
         os.mkfifo(file)
-        self.launch(checkpoint_timeout_seconds=5)
+        self.launch(checkpoint_timeout_seconds=3)
         with self.restart():
             self.job.wait_for("ERROR: Process . has made no progress")
             file.unlink()
@@ -164,18 +227,22 @@ class Soak:
     def second_writer(self):
         older = self.job
         self.launch()
-        self.expect(older, 2, "has taken over")
+        # A rollback begins a new launch, which may then be the newest.
+        while (ended := [job for job in (older, self.job) if job.processes[0].poll() is not None]) == []:
+            time.sleep(0.02)
+        self.job = self.job if ended[0] is older else older
+        self.expect(ended[0], 2, "has taken over|A job is writing")
         self.wait_for_health()
         self.kill()
 
     def poison(self):
         self.stop()
-        self.launch(learning_rate=1e30)
+        self.launch(learning_rate=1e30, max_rollbacks=0)
         self.expect(self.job, 2, "is not finite")
         self.launch()
 
     def fill_disk(self):
-        ballast, before = self.checkpoints / "ballast", len(self.job.stderr())
+        ballast, before = pathlib.Path(self.run.checkpoints, "ballast"), len(self.job.stderr())
         with self.restart():
             while "is full" not in self.job.stderr()[before:]:
                 with contextlib.suppress(OSError), ballast.open("ab", buffering=0) as file:
@@ -184,36 +251,6 @@ class Soak:
                 assert self.job.processes[0].poll() is None, self.job.transcript()[-6000:]
                 time.sleep(0.02)
             ballast.unlink()
-
-    def harm(self, folder):
-        file = self.dice.choice([file for file in files_in(folder) if file.stat().st_size] or [None])
-        fault = self.dice.choice(["flip", "flip", "truncate", "delete"])
-        if file and fault == "flip":
-            flip_bit(file, self.dice.randrange(file.stat().st_size), self.dice.randrange(8))
-        elif file and fault == "truncate":
-            os.truncate(file, self.dice.randrange(file.stat().st_size))
-        elif file:
-            file.unlink()
-
-    def damage(self):
-        """The newest durable step that is still whole, with the local tier gone so that it is needed."""
-        step = max(set(self.run.steps()) - self.damaged)
-        self.damaged.add(step)
-        self.harm(self.checkpoints / str(step))
-        for process in range(PROCESSES):
-            shutil.rmtree(self.folder / f"local{process}", ignore_errors=True)
-
-    def damage_local(self):
-        self.harm(self.folder / f"local{self.dice.randrange(PROCESSES)}")
-
-    def lose_local(self):
-        shutil.rmtree(self.folder / f"local{self.dice.randrange(PROCESSES)}", ignore_errors=True)
-
-    def swap_local(self):
-        one, other = (self.folder / f"local{process}" for process in self.dice.sample(range(PROCESSES), 2))
-        for source, target in [(one, self.folder / "spare"), (other, one), (self.folder / "spare", other)]:
-            source.mkdir(exist_ok=True)
-            source.rename(target)
 
     def go(self, faults, only=None):
         blows = [blow for blow in self.blows if only is None or blow.__name__ in only]
@@ -224,10 +261,8 @@ class Soak:
                 for blow in blows:
                     self.wait_for_health()
                     blow()
-                    # The new launch needs seconds to import JAX, so nothing is using the folders yet.
-                    done = [blow, *self.dice.sample(self.vandalism, self.dice.choice([2, 3, 3]))]
-                    for fault in done[1:]:
-                        fault()
+                    # The new launch is held, or needs seconds to import JAX: nothing uses the folders yet.
+                    done = [blow, *(x for x in self.dice.sample(self.vandal.deeds, 3) if x())]
                     self.counts.update(fault.__name__ for fault in done)
                     print(
                         f"{self.counts.total():4d} faults: {', '.join(fault.__name__ for fault in done)}",
@@ -240,17 +275,30 @@ class Soak:
 
     def verdict(self):
         steps, log = self.run.steps()[-1] + 1, self.log.read_text()
-        undisturbed = Run(self.folder / "undisturbed", **FLAGS)
-        undisturbed.train(PROCESSES, 2, steps=steps, checkpoint_period=0)
+        undisturbed = Run(self.folder / "undisturbed", **self.flags)
+        with contextlib.suppress(FileNotFoundError):
+            skips = (locate(self.run.checkpoints) / "_launches/skips.json").read_bytes()
+            (locate(undisturbed.checkpoints) / "_launches/skips.json").write_bytes(skips)
+        with undisturbed.start(PROCESSES, steps=steps, checkpoint_period=0) as job:
+            job.timeout += steps
+            self.expect(job, 0, "Finished after")
+            assert "is a spike" not in job.stderr()
+        assert "differs from the first time" not in log
         for got, expected in itertools.zip_longest(self.run.history(), undisturbed.history()):
             assert got == expected, f"(step, digest, loss) is {got}, and undisturbed {expected}."
         assert self.run.bits() == undisturbed.bits()
         resumed = re.findall(r"Resumed from step \d+ in \S*/(local|checkpoints)", log)
+        report = ckpt_json("report", self.run.checkpoints)
+        shares = ", ".join(
+            f"{part} {x / report['wall_seconds']:.0%}" for part, x in report["seconds"].items()
+        )
         return (
             f"{self.counts.total()} faults: {dict(self.counts.most_common())}\n"
             f"{log.count('process 0: pid')} launches; {resumed.count('local')} resumed from the local tier, "
             f"{resumed.count('checkpoints')} from checkpoint_dir; "
-            f"{log.count('from the damaged step')} steps set aside.\n"
+            f"{log.count('from the damaged step')} steps set aside; "
+            f"{log.count('Going back to step')} rollbacks from spikes in the data.\n"
+            f"Goodput {report['goodput']:.1%} ({shares}).\n"
             f"All {steps} losses and digests, and every bit of the last checkpoint, equal the "
             "undisturbed run's."
         )
@@ -269,23 +317,39 @@ def small_disk(folder):
             subprocess.run(["umount", "-l", folder], check=True)
 
 
-def soak(folder, faults, seed, only=None):
-    with small_disk(folder / "checkpoints") as mounted:
-        if not mounted:
+def soak(folder, faults, seed, only=None, storage=None, slices=1):
+    with contextlib.nullcontext(False) if storage else small_disk(folder / "checkpoints") as mounted:
+        if not (mounted or storage):
             print("No file system can be mounted here, so the disk is never filled.")
-        trial = Soak(folder, seed, mounted)
+        trial = Soak(folder, storage, slices, seed, mounted)
         trial.go(faults, only)
         return trial.verdict()
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--replicas", action="store_true", help="make each process a slice with the whole state"
+    )
+    parser.add_argument("--s3", action="store_true", help="keep the run in SeaweedFS, on loopback")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     started, scratch = time.monotonic(), pathlib.Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"Working in {scratch}, which stays if the soak fails.")
-    print(soak(scratch, arguments.faults, arguments.seed))
+    bucket.hide_aws_settings()
+    with contextlib.ExitStack() as stack:
+        storage, slices = None, PROCESSES if arguments.replicas else 1
+        if arguments.s3:
+            (scratch / "server").mkdir()
+            server = bucket.seaweedfs(f"{sys.prefix}/seaweedfs/bin/weed", scratch / "server")
+            os.environ.update(bucket.s3_environment(stack.enter_context(server)))
+            storage = f"s3://{bucket.BUCKET}/soak"
+        print(soak(scratch, arguments.faults, arguments.seed, None, storage, slices))
     shutil.rmtree(scratch)
     print(f"It took {(time.monotonic() - started) / 60:.0f} minutes.")
+
+
+if __name__ == "__main__":
+    main()
