@@ -6,6 +6,7 @@ coordination  what a host other than process 0 exchanges with the coordination s
 waiting       the coordination service's time and memory while 1,000 simulated hosts wait and vote
 encoding      a shard that left its device transposed, against one in order
 growth        ten times the bytes, the leaves and the kept steps
+iterator      a data position of 5 MB and of 50 MB, with and without the local tier
 memory        1 GiB under checkpoint_storage_concurrent_gb=0.125, beside Orbax
 """
 
@@ -14,6 +15,7 @@ import concurrent.futures
 import functools
 import json
 import multiprocessing
+import resource
 import statistics
 import tempfile
 import time
@@ -31,6 +33,7 @@ from MaxText.ckpt.bench.report import OURS, Operation, Report
 from MaxText.ckpt.bench.settings import MODES
 from MaxText.runtime.log import format_bytes
 from tests.support.processes import run_job
+from tests.support.states import Position
 
 T = TypeVar("T")
 
@@ -176,6 +179,33 @@ def time_with_kept_steps(args: argparse.Namespace, count: int) -> dict[str, floa
     return {part: statistics.median(times[part] for times in rounds) for part in rounds[0]}
 
 
+def iterator(args: argparse.Namespace) -> None:
+    rows = [["local tier", "the state as JSON", "save", "restore", "memory added"]]
+    for local in (False, True):
+        for megabytes in (5 * args.scale, 50 * args.scale):
+            save, restore, added = in_fresh_process(time_iterator, args.directory, megabytes, local)
+            figures = [f"{save:.2f}", f"{restore:.2f}", format_bytes(added)]
+            rows.append(["on" if local else "off", f"{megabytes:g} MB", *figures])
+    show("An iterator whose state is a buffer of tokenized documents; seconds", rows)
+
+
+def time_iterator(directory: str, megabytes: float, local: bool) -> tuple[float, float, int]:
+    documents = np.random.default_rng(0).integers(10_000, 50_000, (round(megabytes * 10**6 / 700), 100))
+    position, state = Position({"buffer": documents.tolist()}), {"weights": np.arange(8.0)}
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with tempfile.TemporaryDirectory(dir=directory) as folder:
+        tier = {"local_checkpoint_directory": f"{folder}/local", "local_checkpoint_period": 1}
+        options = checkpointing.Options(enable_emergency_checkpoint=local, **tier if local else {})
+        with checkpointing.CheckpointManager(f"{folder}/run", options) as manager:
+            manager.save(0, state)
+            save = timed(
+                lambda: (manager.save(1, state, position, force=not local), manager.wait_until_finished())
+            )
+        with checkpointing.CheckpointManager(f"{folder}/run", options) as manager:
+            restore = timed(lambda: manager.restore(state, position))
+    return save, restore, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+
+
 def memory(args: argparse.Namespace) -> None:
     cap = 0.125 * args.scale
     rows = [["", "", "save", "restore, beyond its result"]]
@@ -207,7 +237,7 @@ def run(args: argparse.Namespace, **settings: Any) -> Report:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (validation, planning, coordination, waiting, encoding, growth, memory)
+        for part in (validation, planning, coordination, waiting, encoding, growth, iterator, memory)
     }
     parser = parser_for(__doc__, parts)
     parser.add_argument("--scale", type=float, default=1.0, help="of devices, hosts, bytes and steps (1)")

@@ -69,7 +69,7 @@ class Soak:
         self.blows += [self.hang, self.lose_host, self.second_writer, self.poison]
         self.blows += [self.stall] * (not storage) + [self.fill_disk] * small_disk
         self.counts, self.log = collections.Counter(), folder / "output.txt"
-        self.job, self.held = None, []
+        self.job, self.held, self.furthest = None, [], 0
         (folder / "sitecustomize.py").write_text(HANG)
 
     def launch(self, **flags):
@@ -126,11 +126,14 @@ class Soak:
         return self.until(found)
 
     def wait_for_health(self):
-        """Until this launch has replaced all the durable steps, so that damage never takes the last."""
+        """Until this launch has saved twice, and is further on than any before it."""
+
+        def newest_saved():
+            saved = re.findall(r"Saved step (\d+) to", self.launches()[-1]) if self.launches() else []
+            return len(saved) > 1 and int(saved[-1]) > self.furthest and int(saved[-1])
+
         self.release()
-        self.until(
-            lambda: self.launches() and len(re.findall(r"Saved step \d+ to", self.launches()[-1])) >= KEPT
-        )
+        self.furthest = self.until(newest_saved)
         self.vandal.damaged.clear()
         time.sleep(self.dice.uniform(0, 0.3))
 
@@ -177,6 +180,7 @@ class Soak:
         self.until(lambda: "Checkpoints:" in self.launches()[-1])
         time.sleep(self.dice.uniform(0, 0.5))  # the claim, the trial save or the restore
         self.hit(signal.SIGKILL)
+        self.counts["kill"] += 1
 
     def preempt(self):
         self.hit(signal.SIGTERM)
@@ -209,6 +213,7 @@ class Soak:
         assert reached - resumed <= 2, self.job.transcript()[-6000:]
         self.wait_for_health()
         self.kill()
+        self.counts["kill"] += 1
 
     def stall(self):
         """A read that never returns."""
@@ -234,6 +239,7 @@ class Soak:
         self.expect(ended[0], 2, "has taken over|A job is writing")
         self.wait_for_health()
         self.kill()
+        self.counts["kill"] += 1
 
     def poison(self):
         self.stop()

@@ -24,8 +24,8 @@ class Skipper:
         for missed in range(self._passed + 1, step) if skips.ranges and self._passed is not None else ():
             if count := skips.after(missed):
                 raise UsageError(
-                    f"This run skips {count} batches after step {missed}, but the program has gone on without "
-                    f"that. Restore its data iterator and call save at every step, {_WAY_OUT}"
+                    f"This run skips {count} batches after step {missed}, but the program has gone on "
+                    f"without that. Restore its data iterator and call save at every step, {_WAY_OUT}"
                 )
 
     def after_save(self, skips: Skips, step: int, items: Iterable[Any]) -> None:
