@@ -101,7 +101,7 @@ def seconds_to(job: Job, pattern: str, since: float) -> float:
 
 
 def copies(args: argparse.Namespace) -> None:
-    rows = [["local_checkpoint_copies", "a pause, ms", "a step with its pause, ms", "on all disks"]]
+    rows = [["local_checkpoint_copies", "a pause, ms", "a step with its pause, ms", "a step on all disks"]]
     for count in (1, 2):
         with tempfile.TemporaryDirectory(dir=args.directory) as name:
             folder = pathlib.Path(name)
@@ -123,7 +123,9 @@ def copies(args: argparse.Namespace) -> None:
                 1000 * statistics.median(line[key] for line in lines if key in line)
                 for key in ("checkpoint/local_save_pause_seconds", "perf/step_time_seconds")
             )
-            nbytes = sum(file.stat().st_size for file in folder.glob("host*/38.*/**/*") if file.is_file())
+            last = folder.glob(f"host*/{flags['steps'] - 1}.*/**/*")
+            nbytes = sum(file.stat().st_size for file in last if file.is_file())
+            assert nbytes, "The last step is on no local disk."
             rows.append([str(count), f"{pause:.0f}", f"{step:.0f}", format_bytes(nbytes)])
     show("A local save at every step, on 2 hosts without replicas; medians", rows)
 
