@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import multiprocessing
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import jax
 import psutil
 from jax._src.lib import _jax
 
+from MaxText.runtime import agreement
 from MaxText.runtime.agreement import Channel, Seat
 from MaxText.runtime.board import ServiceBoard
 from MaxText.runtime.cluster import loopback_address
@@ -44,6 +46,10 @@ def _serve(address: str, hosts: int, pipe: Any) -> None:
 
 def measure(hosts: int, seconds: float) -> dict[str, Cost]:
     """What the service spends on each thing that the hosts do. Heartbeats are no requests of ours."""
+    # Thousands of threads share one interpreter here. They would do nothing but look at their clocks and ask
+    # for Python's lock, neither of which the service sees.
+    agreement._TICK_SECONDS = 5.0
+    sys.setswitchinterval(1.0)
     address, (pipe, other_end) = loopback_address(), multiprocessing.Pipe()
     server = multiprocessing.get_context("spawn").Process(target=_serve, args=(address, hosts, other_end))
     server.start()
