@@ -26,7 +26,7 @@ def test_the_wheel_holds_the_code_and_the_configs_and_nothing_else(wheel):
     code = {path.relative_to(REPOSITORY).as_posix() for path in REPOSITORY.glob("MaxText/**/*.py")}
     configs = {path.relative_to(REPOSITORY).as_posix() for path in REPOSITORY.glob("configs/**/*.yml")}
     packaged = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert packaged == code | {f"MaxText/{name}" for name in configs}
+    assert packaged == code | {f"MaxText/{name}" for name in configs} | {"MaxText/compiling/h100.txtpb"}
 
 
 def test_an_installed_wheel_finds_its_configs_from_any_folder(wheel, tmp_path):

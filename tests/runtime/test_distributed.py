@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import socket
@@ -99,6 +100,7 @@ def test_a_coordinator_whose_peers_never_come_says_so():
 def test_the_heartbeat_is_short_only_on_one_machine(monkeypatch, host, given, used):
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    monkeypatch.setattr(socket, "create_connection", lambda *_, **__: io.BytesIO())
     describe_job(monkeypatch, 1)
     monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", f"{host}:1")
     monkeypatch.setenv("JAX_PROCESS_ID", "1")

@@ -54,6 +54,14 @@ def test_a_folder_is_told_from_a_file_and_from_a_longer_name(root):
     assert root.children() == ["1.txt", "10"]
 
 
+def test_folders_that_were_emptied_hide_no_file_behind_them(root):
+    for name in ("a/x/y", "b/x", "c/x", "d/x", "z/kept"):
+        (root / "step" / name).write_bytes(b"")
+    for name in "abcd":
+        (root / "step" / name).remove()
+    assert (root.children(), (root / "step").children(), (root / "step").exists()) == (["step"], ["z"], True)
+
+
 def test_a_file_is_read_whole_in_ranges_and_as_a_stream(root):
     data, file = np.random.default_rng(0).bytes(70_000), root / "file"
     file.create([data[:10], memoryview(data)[10:500], np.frombuffer(data[500:], np.uint8)])

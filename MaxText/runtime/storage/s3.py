@@ -133,7 +133,8 @@ class S3Location(BucketLocation):
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def _has_keys(self, prefix: str) -> bool:
-        return any(self._list(prefix, MaxKeys=1))
+        """Folder by folder: asked for just one key, SeaweedFS may count an emptied folder, and give none."""
+        return any(self._list(prefix, Delimiter="/"))
 
     def _region(self) -> str:
         """The bucket's own, if the server names it."""

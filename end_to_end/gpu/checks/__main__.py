@@ -40,10 +40,11 @@ def main() -> int:
         if machine["platform"] != "gpu" and not setting.small:
             parser.error(f"JAX runs on {machine['platform']}. Install the [cuda] extra, or use --size small")
         versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-        report = {"size": options.size, "machine": machine, "versions": versions, "parts": {}}
-        for name in options.parts or PARTS:
-            report["parts"][name] = _attempt(name, setting)
-            report["passed"] = all(part["passed"] for part in report["parts"].values())
+        names, parts = options.parts or PARTS, {}
+        report = {"size": options.size, "machine": machine, "versions": versions, "parts": parts}
+        for name in names:
+            parts[name] = _attempt(name, setting)
+            report["passed"] = all(x in parts and parts[x]["passed"] for x in names)  # it may be cut short
             options.output.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
     print(f"{'PASSED' if report['passed'] else 'FAILED'} on {machine['device']}; see {options.output}.")
     return 0 if report["passed"] else 1

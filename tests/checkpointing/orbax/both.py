@@ -84,7 +84,8 @@ def outline(metadata):
 
 def names_in(folder):
     """Those of the steps, without what either library keeps beside them."""
-    return sorted(path.name for path in folder.iterdir() if path.name[-1].isdigit())
+    names = (path.name for path in folder.iterdir())
+    return sorted(name for name in names if name[-1].isdigit() and "-tmp-maxtext-" not in name)
 
 
 @jax.tree_util.register_dataclass

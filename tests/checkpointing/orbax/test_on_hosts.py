@@ -59,10 +59,12 @@ def v1_checkpointables_see_the_same(folder):
 
 
 @scenarios
-def numpy_leaves_are_those_of_process_0(folder):
+def numpy_leaves_that_differ_between_hosts_are_refused_by_name(folder):
     with CheckpointManager(folder) as manager:
-        manager.save(0, args=args.StandardSave({"own": np.full(2, jax.process_index())}))
-        assert manager.restore(0)["own"].tolist() == [0, 0]
+        with pytest.raises(ValueError, match="own differs between hosts"):
+            manager.save(0, args=args.StandardSave({"own": np.full(2, jax.process_index())}))
+        assert manager.save(0, args=args.StandardSave({"own": np.full(2, 7)}))
+        assert manager.restore(0)["own"].tolist() == [7, 7]
 
 
 @scenarios
@@ -71,7 +73,7 @@ def damage_that_one_process_reads_is_an_error_on_both(folder):
         for step in (1, 2):
             manager.save(step, args=args.StandardSave(state(step)))
     if jax.process_index() == 0:
-        damage_value(folder / "2", noise((8, 8), seed=2)[4:, 4:])
+        damage_value(folder / "2", noise((8, 8), seed=2)[7, 4:])
     barrier("damaged")
     with CheckpointManager(folder) as manager, pytest.raises(checkpointing.DamageError, match="set aside"):
         manager.restore(2, args=args.StandardRestore(state()))
