@@ -11,6 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from .. import model
 from ..checkpointing.restoring import exchange, exchange_plan
 from ..pyconfig import Config
+from ..runtime.errors import UsageError
 from ..runtime.mesh import AXES, axis_sizes
 from ..training.job import mesh_of, parallelism
 from .targets import Target
@@ -41,6 +42,10 @@ class Meshes(NamedTuple):
     @staticmethod
     def to_lower(config: Config, target: Target) -> "Meshes":
         """Meshes with sizes and a kind of chip, and no devices."""
+        if jax.__version_info__ < (0, 10, 1):
+            raise UsageError(
+                "Lowering for absent hardware needs jax 0.10.1. `make compile-check` has its own."
+            )
         count, slices = target.slices * target.chips, config.num_slices or target.slices
         ici, dcn = axis_sizes(*parallelism(config), count // slices, slices)
         chip = AbstractDevice(target.chip.kind, target.chip.cores, target.chip.platform)

@@ -3,6 +3,7 @@
 import os
 import re
 
+import jax
 import pytest
 
 from MaxText.compiling.__main__ import SHIPPED, main
@@ -50,6 +51,8 @@ def test_a_state_that_is_larger_than_its_chips_fails(capsys):
 )
 def test_what_cannot_run_is_refused(capsys, arguments, message):
     assert main(["--lower-only", *arguments.split()]) == 2
+    if message == "needs a GPU" and jax.__version_info__ < (0, 10, 1):
+        message = "needs jax 0.10.1"
     assert message in capsys.readouterr().err
 
 

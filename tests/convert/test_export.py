@@ -86,7 +86,8 @@ def test_the_byte_tokenizer_becomes_one_that_hugging_face_reads(tmp_path):
     ckpt_json(
         "export", ours.save(tmp_path / "run", {"params": small.params(config)}, config), tmp_path / "out"
     )
-    theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).compile()
+    theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
+    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
     encoder = Tokenizer("bytes").load()
     ids = theirs.encode(text).ids
     assert list(ids) == [*encoder.bos, *encoder.encode(text.encode())]
