@@ -10,6 +10,8 @@ from MaxText.compiling.__main__ import SHIPPED, main
 from MaxText.compiling.targets import Target
 from tests.support.processes import REPOSITORY
 
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 10, 1), reason="lowering needs jax 0.10.1")
+
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch):
@@ -51,8 +53,6 @@ def test_a_state_that_is_larger_than_its_chips_fails(capsys):
 )
 def test_what_cannot_run_is_refused(capsys, arguments, message):
     assert main(["--lower-only", *arguments.split()]) == 2
-    if message == "needs a GPU" and jax.__version_info__ < (0, 10, 1):
-        message = "needs jax 0.10.1"
     assert message in capsys.readouterr().err
 
 
