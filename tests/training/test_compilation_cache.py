@@ -25,7 +25,8 @@ def _own_settings():
 def test_xla_is_not_handed_a_bucket_that_it_cannot_open():
     compilation_cache.set_up("gs://bucket/cache", "gpu", Channel(60))
     assert jax.config.values["jax_compilation_cache_dir"] == "gs://bucket/cache"
-    options = compiler.get_compile_options(1, 1).executable_build_options.debug_options
+    owner = compiler.get_compile_options(1, 1)  # its parts do not keep it alive
+    options = owner.executable_build_options.debug_options
     assert options.xla_gpu_per_fusion_autotune_cache_dir == options.xla_gpu_kernel_cache_file == ""
 
 

@@ -46,12 +46,13 @@ def part(losses, start, stop=STEPS):
     return {step: losses[step] for step in range(start, stop)}
 
 
-def flip_a_bit(step):
-    largest = max((path for path in step.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    content = bytearray(largest.read_bytes())
-    for position in range(len(content) // 16, len(content), len(content) // 8):  # in weights and in moments
-        content[position] ^= 1
-    largest.write_bytes(content)
+def flip_bits(step):
+    """In the weights and in the moments."""
+    for file in step.glob("items/ocdbt.process_*/d/*"):
+        content = bytearray(file.read_bytes())
+        for position in range(len(content) // 16, len(content), len(content) // 8):
+            content[position] ^= 1
+        file.write_bytes(content)
 
 
 def custom_metadata(step):
@@ -84,7 +85,7 @@ def test_stock_and_ours_take_turns_with_the_same_losses(tmp_path, text, undistur
 def test_a_flipped_bit_falls_back_a_step_even_from_the_last(tmp_path, text, undisturbed):
     run = Run(tmp_path, 2, checkpoint_period=2, steps=6, **text)
     run.launch(OURS)
-    flip_a_bit(run.checkpoints / "5")
+    flip_bits(run.checkpoints / "5")
     log = run.launch(OURS, enable_single_replica_ckpt_restoring=True)
     assert "Falling back to step 4 from the damaged step 5" in log
     assert run.losses() == part(undisturbed(2).losses(), 5, 6)
@@ -160,7 +161,7 @@ def test_a_load_path_gives_what_it_gives_stock_and_is_checked(tmp_path, text, fl
     assert min(ours.losses()) == (0 if flag == "load_parameters_path" else 3)
     assert ours.losses().get(0) != source.losses()[0]
 
-    flip_a_bit(source.checkpoints / "2")
+    flip_bits(source.checkpoints / "2")
     assert "is damaged" in Run(tmp_path / "refused", **path).launch(OURS, status=2)
 
 
@@ -182,8 +183,7 @@ def test_the_emergency_tier_resumes_exactly_and_stock_takes_over(tmp_path, text,
     assert "has no data position, so the data starts afresh" in log  # stock's emergency manager saves none
 
 
-def test_the_emergency_tier_survives_a_lost_disk(tmp_path, text):
-    replicas = {"dcn_data_parallelism": 2, "num_slices": 2, "steps": 5, **text}
+def test_the_emergency_tier_survives_a_lost_disk(tmp_path, text, undisturbed):
     run = Run(
         tmp_path / "run",
         2,
@@ -191,14 +191,14 @@ def test_the_emergency_tier_survives_a_lost_disk(tmp_path, text):
         local_checkpoint_directory=f"'{tmp_path}/local{{process}}'",
         local_checkpoint_period=1,
         save_checkpoint_on_completion=False,
-        **replicas,
+        local_checkpoint_copies=2,
+        steps=STEPS,
+        **text,
     )
     run.launch(OURS, steps=3)
     shutil.rmtree(tmp_path / "local1")
     assert "Resumed from step 2" in run.launch(OURS)
-    whole = Run(tmp_path / "whole", 2, **replicas)
-    whole.launch(STOCK)
-    assert run.losses() == part(whole.losses(), 3, 5)
+    assert run.losses() == part(undisturbed(2).losses(), 3)
 
 
 def test_retention_is_stocks_and_our_flags_can_come_from_a_file(tmp_path):
@@ -232,7 +232,7 @@ def test_a_growing_batch_follows_the_step_that_was_really_restored(tmp_path, tex
     ours, stock = Run(tmp_path / "ours", **rampup), Run(tmp_path / "stock", **rampup)
     ours.launch(OURS, steps=7)
     shutil.copytree(ours.checkpoints / "3", stock.checkpoints / "3")
-    flip_a_bit(ours.checkpoints / "6")
+    flip_bits(ours.checkpoints / "6")
     ours.launch(OURS, steps=8)
     stock.launch(STOCK, steps=8)
     assert ours.losses() == stock.losses()
@@ -243,7 +243,7 @@ def test_a_growing_batch_follows_the_step_that_was_really_restored(tmp_path, tex
     ("flags", "files"),
     [
         ({"grain_use_elastic_iterator": True, "packing": False}, ["process_0.json"]),
-        ({"expansion_factor_real_data": 2}, ["process_0-of-1.json"]),
+        ({"expansion_factor_real_data": 2}, ["process_0-of-1.0.json"]),  # MaxText divides by a float
     ],
     ids=["elastic", "one_host_reads"],
 )
