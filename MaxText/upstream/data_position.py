@@ -1,8 +1,8 @@
 """MaxText's Grain iterators as the `iter` item of a step, in the files that stock MaxText reads."""
 
 import dataclasses
+import fractions
 import types
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,21 +37,32 @@ class DataPosition:
 
     Attributes:
         iterator: MaxText's, or its list of several.
-        for_restore: MaxText's function of that name.
+        grain_utility: MaxText's module of that name.
     """
 
     config: Any
     iterator: Any
-    for_restore: Callable[..., Any]
+    grain_utility: Any
 
     def to_save(self) -> dict[str, Any]:
         """What takes the place of MaxText's own checkpointable, if anything does."""
         if self.config.dataset_type != "grain":
             return {}
-        inner = getattr(self.iterator, "local_iterator", None)  # a host that reads no data has none
         if is_one_per_process(self.config):
-            return {ITEM: _Plain(inner)}
-        return {ITEM: _NoData()} if inner is None and not isinstance(self.iterator, list) else {}
+            return {ITEM: _Plain(self._local)}
+        if self._reads_nothing:
+            return {ITEM: _NoData()}
+        # Given its own float, MaxText writes process_0-of-1.0.json, and then looks for process_0-of-1.json.
+        factor = fractions.Fraction(str(self.config.expansion_factor_real_data))
+        return {ITEM: self.grain_utility.for_save(self.iterator, factor)}
+
+    @property
+    def _local(self) -> Any:
+        return getattr(self.iterator, "local_iterator", None)
+
+    @property
+    def _reads_nothing(self) -> bool:
+        return self._local is None and not isinstance(self.iterator, list)
 
     def to_load(self, source: Checkpoint) -> dict[str, Any]:
         if self.config.dataset_type != "grain":
@@ -61,7 +72,7 @@ class DataPosition:
                 logger.warning("%s has no data position, so the data starts afresh.", source.location)
             return {}
         if not is_one_per_process(self.config):
-            return self.to_save() or {ITEM: _LoadedByMaxText(self)}
+            return {ITEM: _NoData() if self._reads_nothing else _LoadedByMaxText(self)}
         if (count := len(source.positions(ITEM) or ())) != jax.process_count():
             why = (
                 f"by {count} process(es), and this job has {jax.process_count()}. Resume with as many, or "
@@ -111,4 +122,5 @@ class _LoadedByMaxText(_NoData):
         step, position = directory.parent, self.position
         run = types.SimpleNamespace(directory=step.parent)
         factor = position.config.expansion_factor_real_data
-        return await position.for_restore(run, step.name, position.iterator, factor).load(directory)
+        theirs = position.grain_utility.for_restore(run, step.name, position.iterator, factor)
+        return await theirs.load(directory)

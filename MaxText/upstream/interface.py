@@ -33,7 +33,8 @@ FUNCTIONS = {
     },
     "common.data_loader": {"loader_exception_guard": "config"},
     "common.grain_utility": {
-        "for_restore": "checkpoint_manager step data_iterator expansion_factor_real_data"
+        "for_restore": "checkpoint_manager step data_iterator expansion_factor_real_data",
+        "for_save": "data_iterator expansion_factor_real_data",
     },
     "trainers.diloco.utils.spmd_diloco_checkpointing": {},
 }

@@ -98,9 +98,7 @@ class _Replacements:
         if not isinstance(manager, Checkpointer):
             return original(**given)
         config = given["maxtext_config"]
-        manager.position = data_position.DataPosition(
-            config, iterator, self._theirs.grain_utility.for_restore
-        )
+        manager.position = data_position.DataPosition(config, iterator, self._theirs.grain_utility)
         newest = max((each.step for each in manager.checkpoints), default=0)  # MaxText only logs it
         try:
             restored, params = original(**given | {"data_iterator": None, "step": newest})

@@ -243,7 +243,7 @@ def test_a_growing_batch_follows_the_step_that_was_really_restored(tmp_path, tex
     ("flags", "files"),
     [
         ({"grain_use_elastic_iterator": True, "packing": False}, ["process_0.json"]),
-        ({"expansion_factor_real_data": 2}, ["process_0-of-1.0.json"]),  # MaxText divides by a float
+        ({"expansion_factor_real_data": 2}, ["process_0-of-1.json"]),
     ],
     ids=["elastic", "one_host_reads"],
 )
