@@ -32,7 +32,7 @@ def main() -> None:
         module.wait_until_finished(manager)
         figures["save"] = time.perf_counter() - started
         size = {"step": step, "arrays": len(leaves), "bytes": sum(leaf.nbytes for leaf in leaves)}
-        print("figures:", json.dumps(figures | size), file=sys.stderr)
+        sys.stderr.write(f"\nfigures: {json.dumps(figures | size)}\n")  # in one piece: other threads log
         return saved
 
     module.load_state_if_possible, module.save_checkpoint = timed_load, timed_save
