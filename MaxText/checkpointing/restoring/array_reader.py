@@ -18,6 +18,7 @@ from ..arrays.tiling import Box, Index, cut, overlaps, whole
 from ..format.checkpoint import Checkpoint
 from ..options import Options
 from .assembly import Assembly
+from .buffers import fault_in
 from .exchange import Exchange, has_collectives
 from .plan import Need, Piece, Plan, Round, plan_restore, round_size
 
@@ -119,6 +120,7 @@ class ArrayReader:
             assembly, cell = self._assemblies[need], self._plan.own[need][chunk][0]
             place = assembly.place(cell, self._boxes(need, chunk)[cell][1])
             if place is not None and place.nbytes == assembly.stored.chunk_bytes:
+                fault_in(place)
                 yield number, place
 
     def _boxes(self, need: int, chunk: Index) -> dict[Index, tuple[Box, Box]]:

@@ -11,7 +11,8 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,8 +25,10 @@ from ..arrays.tree import Shape
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 * 2**20
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23  # Linux's; Python has no name for the second
 _LEAST_SHARD_BYTES = 2**16
 _WORTH_COMPILING_BYTES = 32 * 2**20
+_PROGRAM_RESULTS = 64
 
 
 class Blank(NamedTuple):
@@ -70,18 +73,36 @@ def host_cells(count: int, shape: Shape, dtype: np.dtype[Any]) -> list[np.ndarra
 
 def device_blanks(wishes: Sequence[Wish | None]) -> list[dict[Any, Blank] | None]:
     """For each wish, a blank on each of its devices; or None where a copy costs less."""
-    by_devices: dict[tuple[Any, ...], dict[int, Wish]] = collections.defaultdict(dict)
-    for number, wish in enumerate(wishes):
+    by_devices: dict[tuple[Any, ...], collections.Counter[Wish]] = collections.defaultdict(
+        collections.Counter
+    )
+    for wish in wishes:
         if wish and wish.nbytes >= _LEAST_SHARD_BYTES and jax.dtypes.itemsize_bits(wish.dtype) >= 8:
-            by_devices[wish.devices][number] = wish
-    found: dict[int, dict[Any, Blank]] = {}
-    for devices, some in by_devices.items():
-        if len(devices) * sum(wish.nbytes for wish in some.values()) >= _WORTH_COMPILING_BYTES:
+            by_devices[wish.devices][wish] += 1
+    found: dict[Wish | None, list[dict[Any, Blank]]] = collections.defaultdict(list)
+    for devices, counts in by_devices.items():
+        if len(devices) * sum(wish.nbytes for wish in counts.elements()) >= _WORTH_COMPILING_BYTES:
+            for wish, array in _allocate(counts):
+                found[wish].append(
+                    {x: _blank(array.addressable_data(at), wish) for at, x in enumerate(devices)}
+                )
+    return [found[wish].pop() if wish in found else None for wish in wishes]
+
+
+def _allocate(counts: collections.Counter[Wish]) -> Iterator[tuple[Wish, jax.Array]]:
+    """Compiling takes time with the square of a program's results, so small programs run several times."""
+    kinds = counts.most_common()
+    for start in range(0, len(kinds), _PROGRAM_RESULTS):
+        missing = collections.Counter(dict(kinds[start : start + _PROGRAM_RESULTS]))
+        runs = math.ceil(missing.total() / _PROGRAM_RESULTS)
+        results = tuple(wish for wish, count in missing.items() for _ in range(math.ceil(count / runs)))
+        for _ in range(runs):
             with jax.set_mesh(NO_MESH):
-                arrays = jax.block_until_ready(_allocator(tuple(some.values()))())
-            for (number, wish), array in zip(some.items(), arrays, strict=True):
-                found[number] = {x: _blank(array.addressable_data(at), wish) for at, x in enumerate(devices)}
-    return [found.get(number) for number in range(len(wishes))]
+                arrays = jax.block_until_ready(_allocator(results)())
+            for wish, array in zip(results, arrays, strict=True):
+                if missing[wish]:
+                    missing[wish] -= 1
+                    yield wish, array
 
 
 @functools.lru_cache(maxsize=16)
@@ -100,12 +121,22 @@ def _blank(shard: jax.Array, wish: Wish) -> Blank:
     address = shard.unsafe_buffer_pointer()
     memory: Any = (ctypes.c_uint8 * wish.nbytes).from_address(address)
     memory.owner = shard  # which must live as long as any view of it
-    if wish.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    raw = np.frombuffer(memory, np.uint8)
+    _advise(raw, _MADV_HUGEPAGE)
+    return Blank(shard, raw.view(wish.dtype).reshape(wish.shape))
+
+
+def fault_in(raw: np.ndarray) -> None:
+    """For bytes that are about to be filled: one request for all their pages costs less than a fault each."""
+    _advise(raw, _MADV_POPULATE_WRITE)
+
+
+def _advise(raw: np.ndarray, advice: int) -> None:
+    """A kernel that does not know the advice refuses it, and nothing but speed is lost."""
+    if raw.nbytes >= _HUGE_PAGE and sys.platform == "linux":
+        address = raw.__array_interface__["data"][0]
         start = address - address % mmap.PAGESIZE
-        _libc().madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(address + wish.nbytes - start), mmap.MADV_HUGEPAGE
-        )
-    return Blank(shard, np.frombuffer(memory, np.uint8).view(wish.dtype).reshape(wish.shape))
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + raw.nbytes - start), advice)
 
 
 @functools.cache

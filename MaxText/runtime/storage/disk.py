@@ -42,7 +42,7 @@ class DiskLocation(Location):
         writes_in_place=True,
         chunk_bytes=4 * 2**20,  # a larger one would leave the CPU's cache before it is checked
         file_bytes=32 * 2**20,
-        read_streams=min(32, 2 * (os.cpu_count() or 1)),
+        read_streams=min(32, max(8, 2 * (os.cpu_count() or 1))),
         write_streams=8,  # most of them are waiting for fsync
     )
 

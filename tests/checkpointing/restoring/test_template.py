@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, SingleDeviceShar
 
 from MaxText import checkpointing
 from MaxText.checkpointing import MismatchError, UsageError
+from MaxText.checkpointing.restoring import buffers
 from MaxText.checkpointing.restoring.assembly import Assembly
 from MaxText.runtime.jax_settings import NO_MESH
 from tests.support.states import abstract, assert_holds, damage_value, manager, mesh_of, noise, restore, save
@@ -125,3 +126,16 @@ def test_the_first_donating_step_reuses_the_restored_buffers(tmp_path, rows, spe
     stepped = jax.jit(lambda x: x + 1, donate_argnums=0)(restored)
     assert [shard.data.unsafe_buffer_pointer() for shard in stepped.addressable_shards] == before
     assert_holds(stepped, values + 1)
+
+
+def test_many_arrays_get_buffers_of_their_own_from_programs_of_a_bounded_size(tmp_path, monkeypatch):
+    shapes = [(16, 1024)] * 500 + [(17, 1024)] * 3 + [(18 + number, 1024) for number in range(70)]
+    state = {f"w{number}": np.full(shape, number, np.float32) for number, shape in enumerate(shapes)}
+    template = {name: abstract(values, mesh_of((1, 1))) for name, values in state.items()}
+    allocator, sizes = buffers._allocator, []
+    monkeypatch.setattr(buffers, "_allocator", lambda wishes: sizes.append(len(wishes)) or allocator(wishes))
+    save(tmp_path, state)
+    restored = restore(tmp_path, template).state
+    for name, values in state.items():
+        assert_holds(restored[name], values)
+    assert max(sizes) <= 128
