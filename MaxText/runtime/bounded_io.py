@@ -50,7 +50,7 @@ class _Stream(Generic[T]):
     ) -> None:
         self._limits, self._work = limits, work
         self._started, self._in_transit, self._done = time.monotonic(), 0, 0
-        self._batches = _batches(items, min(limits.batch_bytes, self._window()))
+        self._batches = _batches(items, self._batch_bytes)
         self._turn, self._room = threading.Lock(), threading.Condition()
         self._errors: list[BaseException] = []
         self._workers: list[concurrent.futures.Future[None]] = []
@@ -94,6 +94,10 @@ class _Stream(Generic[T]):
         at_least = _SLOWEST_BYTES_PER_SECOND * max(timeout / 4, timeout - _MARGIN_SECONDS)
         return min(self._limits.memory, max(at_least, rate * timeout / 4 if rate else 0))
 
+    def _batch_bytes(self) -> float:
+        """While the window is narrow, batches are small, so that every thread can still have one."""
+        return min(self._limits.batch_bytes, self._window() / self._limits.threads)
+
     def _admit(self, nbytes: int) -> bool:
         with self._room:
             while self._in_transit and self._in_transit + nbytes > self._window() and not self._errors:
@@ -108,13 +112,13 @@ class _Stream(Generic[T]):
             self._room.notify()
 
 
-def _batches(items: Iterable[tuple[int, T]], most: float) -> Iterator[tuple[int, list[T]]]:
+def _batches(items: Iterable[tuple[int, T]], most: Callable[[], float]) -> Iterator[tuple[int, list[T]]]:
     batch: list[T] = []
-    total = 0
+    total, limit = 0, most()
     for nbytes, item in items:
-        if batch and (total + nbytes > most or len(batch) == _BATCH_ITEMS):
+        if batch and (total + nbytes > limit or len(batch) == _BATCH_ITEMS):
             yield total, batch
-            batch, total = [], 0
+            batch, total, limit = [], 0, most()
         batch.append(item)
         total += nbytes
     if batch:

@@ -57,6 +57,18 @@ def test_all_threads_work_at_once():
     assert not together.broken
 
 
+def test_all_threads_start_before_the_storage_has_shown_its_speed():
+    together, first = threading.Barrier(64, timeout=10), set()
+
+    def work(batch):
+        if (thread := threading.current_thread()) not in first:
+            first.add(thread)
+            together.wait()
+
+    BoundedIO("test", 2**32, 64, 600, Progress(), 16 * MIB).run(items(512, 8 * MIB), work)
+    assert len(first) == 64
+
+
 def test_an_error_stops_the_stream_and_is_raised_when_nothing_runs():
     storage = Storage(broken=5)
     with pytest.raises(OSError, match="item 5"):
