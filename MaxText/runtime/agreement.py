@@ -286,7 +286,7 @@ class _Phase:
             if self._pulses.setdefault(process, (None, self._started))[0] != pulses.get(process):
                 self._pulses[process] = (pulses.get(process), now)
         if absent := [process for process in processes if now - self._pulses[process][1] > self._timeout]:
-            raise errors.StallError(
+            raise errors.HangError(
                 f"{name_processes(absent).capitalize()} did not answer for {self._timeout:g} s "
                 f"(checkpoint_timeout_seconds) while {self._name}."
             )

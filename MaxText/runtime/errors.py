@@ -49,7 +49,7 @@ class StallError(CheckpointError):
 
 
 class HangError(StallError):
-    """A watchdog has run out. Every process shows where its threads are."""
+    """A watchdog has run out, or a process has not come to a vote. All show where their threads are."""
 
 
 def is_full(error: OSError) -> bool:

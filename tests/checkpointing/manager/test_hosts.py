@@ -22,6 +22,7 @@ from MaxText.checkpointing.format.native import NativeCheckpoint
 from MaxText.checkpointing.restoring import exchange
 from MaxText.runtime import private
 from MaxText.runtime.agreement import Channel
+from MaxText.runtime.errors import HangError
 from tests.support.scenarios import Scenarios, barrier
 from tests.support.states import (
     Position,
@@ -196,9 +197,7 @@ def a_process_that_leaves_or_never_comes_is_named(folder):
     channel = Channel(timeout=1.5)
     if me() == 3:
         time.sleep(4)
-    with pytest.raises(
-        checkpointing.StallError, match=r"Process 3 did not answer for 1.5 s .* while dancing"
-    ):
+    with pytest.raises(HangError, match=r"Process 3 did not answer for 1.5 s .* while dancing"):
         channel.run("dancing", lambda _: None)
 
 
