@@ -311,10 +311,10 @@ class Soak:
 
 
 @contextlib.contextmanager
-def small_disk(folder):
-    """Mounts a file system that can be filled, if we may."""
+def small_disk(folder, faults):
+    """Mounts a file system that can be filled, if we may. It has room for the damaged steps, which stay."""
     folder.mkdir()
-    command = ["mount", "-t", "tmpfs", "-o", "size=96m", "tmpfs", folder]
+    command = ["mount", "-t", "tmpfs", "-o", f"size={64 + faults // 4}m", "tmpfs", folder]
     mounted = bool(shutil.which("mount")) and subprocess.run(command, capture_output=True).returncode == 0
     try:
         yield mounted
@@ -324,7 +324,7 @@ def small_disk(folder):
 
 
 def soak(folder, faults, seed, only=None, storage=None, slices=1):
-    with contextlib.nullcontext(False) if storage else small_disk(folder / "checkpoints") as mounted:
+    with contextlib.nullcontext(False) if storage else small_disk(folder / "checkpoints", faults) as mounted:
         if not (mounted or storage):
             print("No file system can be mounted here, so the disk is never filled.")
         trial = Soak(folder, storage, slices, seed, mounted)
