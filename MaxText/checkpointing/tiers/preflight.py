@@ -151,7 +151,7 @@ def check_space(run: Location, step_bytes: int, have: int, options: Options) -> 
         raise UsageError(
             f"There is too little space in {run}: {format_bytes(free)} are free, and {more} more "
             f"checkpoint(s) of {format_bytes(step_bytes)} must fit. Free some, or lower "
-            "max_num_checkpoints_to_keep."
+            "max_num_checkpoints_to_keep. `maxtext-ckpt prune` deletes the steps that were set aside."
         )
     if (
         retention.most_kept(options) is None
