@@ -1,5 +1,6 @@
 """MaxText's Grain iterators as the `iter` item of a step, in the files that stock MaxText reads."""
 
+import asyncio
 import dataclasses
 import fractions
 import types
@@ -109,7 +110,7 @@ class _NoData:
         pass
 
     async def load(self, directory: Any) -> Any:
-        pass
+        return asyncio.sleep(0)  # the work that is left for the background
 
 
 @dataclasses.dataclass(frozen=True)
