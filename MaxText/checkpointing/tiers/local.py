@@ -5,7 +5,10 @@ slice share what their devices hold, so slices that are replicas each keep a who
 the `mirror` makes the copies.
 """
 
+import base64
 import contextlib
+import dataclasses
+import json
 import re
 from collections.abc import Callable
 from typing import Literal
@@ -19,6 +22,7 @@ from ...runtime.log import logger
 from ...runtime.mesh import process_slices
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, locate
+from ..arrays.checksums import checksum
 from ..arrays.tiling import Group, is_global, placement, whole
 from ..arrays.tree import FlatTrees
 from ..format import iterator_state
@@ -82,6 +86,7 @@ class LocalTier(Tier):
         phase, part = f"saving step {new.step} locally", self.staging(new.step)
         self._learn_earlier_launches(channel)
         entries, spare_files = self._share_positions(channel, phase, draft)
+        draft = _as_on_process_0(channel, phase, draft)
 
         def write(progress: Progress) -> str | None:
             try:
@@ -226,6 +231,22 @@ class LocalTier(Tier):
             )
         if not fits:
             raise DamageError(f"step {below} in the checkpoint folder is not the one that it follows")
+
+
+def _as_on_process_0(channel: Channel, phase: str, draft: Draft) -> Draft:
+    """A step has the metrics, metadata and files of process 0, and any part may have to speak for it."""
+    own_files = {path: base64.b64encode(data).decode() for path, data in draft.items.files.items()}
+    own = json.dumps([draft.manifest.metrics, draft.manifest.metadata, own_files])
+    if channel.run(phase, lambda _: checksum(own.encode()), lambda votes: len(set(votes)) == 1):
+        return draft
+    metrics, metadata, files = json.loads(channel.lead(phase, lambda _: own))
+    return dataclasses.replace(
+        draft,
+        manifest=dataclasses.replace(draft.manifest, metrics=metrics, metadata=metadata),
+        items=dataclasses.replace(
+            draft.items, files={x: base64.b64decode(text) for x, text in files.items()}
+        ),
+    )
 
 
 def _first_problem(votes: list[str | None]) -> str | None:

@@ -122,6 +122,25 @@ def a_lost_slice_costs_nothing_and_a_piece_that_is_nowhere_falls_back(folder):
 
 
 @scenario
+def what_process_0_gave_outlives_its_disk(folder):
+    me = jax.process_index()
+    with tiered(folder) as saver:
+        for step in (10, 11):
+            saver.save(
+                step,
+                state_at(step),
+                metrics={"loss": me},
+                metadata=[me],
+                items={"note": checkpointing.Files({"by": b"%d" % me})},
+            )
+    meddle("host", lambda: shutil.rmtree(folder / "local/0"))
+    with tiered(folder) as restorer:
+        found = restorer.restore(state_at(0), items={"note": None})
+    assert (found.step, found.metadata, found.manifest.metrics) == (11, [0], {"loss": 0})
+    assert found.items == {"note": checkpointing.Files({"by": b"0"})}
+
+
+@scenario
 def processes_can_share_a_folder(folder):
     host = f"host{jax.process_index() // 2}"
     train(folder, range(10, 13), local=host)
