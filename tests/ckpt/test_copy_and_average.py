@@ -182,15 +182,14 @@ def test_neither_holds_a_whole_array(tmp_path):
     tracemalloc.start()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                rewriting, "_verify", lambda *_: None
-            )  # which has a bound of its own, above this size
+            # Verifying has a bound of its own, above this size.
+            patch.setattr(rewriting, "_verify", lambda *_: None)
             ckpt_json("copy", run, tmp_path / "copy", "--dtype", "bfloat16")
             ckpt_json("average", run / "1", run / "2", tmp_path / "mean")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < w.nbytes * 3 / 4  # half is the buffer through which small files are checked
+    assert peak < w.nbytes / 2
 
 
 @pytest.mark.slow

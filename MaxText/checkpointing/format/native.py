@@ -22,6 +22,8 @@ from .manifest import ItemKind, Manifest
 from .ocdbt_reader import OcdbtIndex
 from .range_reader import Span, Wanted, fetch, read_small_file, reading, twice_if_damaged
 
+_BLOCK_BYTES = 2**18  # `read` allocates all of it even for a small file, and on each thread
+
 
 def read_manifest(folder: Location, name: str = manifests.FILE) -> Manifest:
     return read_small_file(folder, name, lambda data: Manifest.decode(data, folder))
@@ -31,7 +33,7 @@ def checksum_of_file(file: Location) -> int:
     """In bounded memory, since what an item's own handler writes may be large."""
     crc = 0
     with file.open() as stream:
-        while block := stream.read(2**24):
+        while block := stream.read(_BLOCK_BYTES):
             crc = google_crc32c.extend(crc, block)
     return crc
 
