@@ -110,7 +110,7 @@ class _NoData:
         pass
 
     async def load(self, directory: Any) -> Any:
-        return asyncio.sleep(0)  # the work that is left for the background
+        return asyncio.sleep(0)  # Orbax awaits the result too, as the work that is left for the background
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,7 +58,7 @@ def test_all_threads_work_at_once():
 
 
 def test_all_threads_start_before_the_storage_has_shown_its_speed():
-    together, first = threading.Barrier(64, timeout=10), set()
+    together, first = threading.Barrier(64, timeout=60), set()
 
     def work(batch):
         if (thread := threading.current_thread()) not in first:

@@ -6,7 +6,6 @@ into buffers that XLA has allocated, before anything else has seen them.
 """
 
 import collections
-import contextlib
 import ctypes
 import functools
 import math
@@ -51,12 +50,11 @@ class Wish(NamedTuple):
 def aligned_empty(nbytes: int) -> np.ndarray:
     """Uninitialised bytes that a CPU device adopts without a copy. Never reuse them."""
     spare: np.ndarray
-    if nbytes and nbytes % _HUGE_PAGE == 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes and nbytes % _HUGE_PAGE == 0 and sys.platform == "linux":
         # Whole huge pages save the 512 faults of two ragged ends. malloc's header would make the slack real.
-        alignment, pages = _HUGE_PAGE, mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel may have none
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        spare = np.frombuffer(pages, np.uint8)
+        pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        alignment, spare = _HUGE_PAGE, np.frombuffer(pages, np.uint8)
+        _advise(spare, _MADV_HUGEPAGE)
     else:
         alignment, spare = ALIGNMENT, np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -spare.__array_interface__["data"][0] % alignment

@@ -11,14 +11,14 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
 from ...runtime import threads
 from ...runtime.agreement import Channel, name_processes
 from ...runtime.errors import CheckpointError, DamageError, UsageError, explain
-from ...runtime.log import logger
+from ...runtime.log import format_bytes, logger
 from ...runtime.mesh import process_slices
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, locate
@@ -27,6 +27,7 @@ from ..arrays.tiling import Group, is_global, placement, whole
 from ..arrays.tree import FlatTrees
 from ..format import iterator_state
 from ..format.checkpoint import Checkpoint
+from ..format.manifest import FILE as MANIFEST_FILE
 from ..format.manifest import Manifest
 from ..options import Options
 from ..restoring.step_reader import Request
@@ -39,6 +40,7 @@ from .mirror import Mirror
 from .tier import Offer, Tier
 
 _LEASE_SECONDS = 2.0
+_MOST_FILE_BYTES = 64 * 2**20
 _PART = re.compile(r"([0-9]+)\.([0-9a-f]{16})\.part([0-9]+)")
 
 
@@ -85,8 +87,8 @@ class LocalTier(Tier):
         new = Offer(draft.manifest.step, draft.manifest.launch_id)
         phase, part = f"saving step {new.step} locally", self.staging(new.step)
         self._learn_earlier_launches(channel)
-        entries, spare_files = self._share_positions(channel, phase, draft)
-        draft = _as_on_process_0(channel, phase, draft)
+        draft, entries = self._agree(channel, phase, draft)
+        spare_files = self._share_large_positions(channel, phase, draft, entries)
 
         def write(progress: Progress) -> str | None:
             try:
@@ -131,26 +133,43 @@ class LocalTier(Tier):
             channel.lead("recording this launch", lambda _: self._durable.check_lease())
             self._earlier_launches = found
 
-    def _share_positions(
-        self, channel: Channel, phase: str, draft: Draft
-    ) -> tuple[dict[str, list[str]], dict[str, bytes]]:
-        """Any host may be the one that is lost, so every part holds each iterator's whole index.
+    def _agree(self, channel: Channel, phase: str, draft: Draft) -> tuple[Draft, dict[str, list[str]]]:
+        """Any host may be the one that is lost, so every part holds process 0's metrics, metadata and files,
+        and each iterator's whole index. Returns such a draft, and the index's entries."""
+        positions, notes = draft.items.positions, _notes(draft)
+        digests = {name: checksum(data) for name, data in notes.items()}
 
-        A state that is too large for the index is kept by its process and by the mirror's.
-        Returns the index's entries, and the files that this process keeps for another.
-        """
-        positions = draft.items.positions
-
-        def vote(progress: Progress) -> dict[str, str]:
+        def vote(progress: Progress) -> list[dict[str, Any]]:
+            if channel.is_leader:
+                _require_few_bytes(draft.items.files)
             # An outage of the checkpoint folder must not hold up local saves, which matter most then.
             with contextlib.suppress(OSError, TimeoutError):
                 threads.start("checking the lease", self._durable.check_lease).result(_LEASE_SECONDS)
             self._durable.record_lineage()
-            return {item: own.entry for item, own in positions.items()}
+            return [{item: own.entry for item, own in positions.items()}, digests]
 
-        entries = channel.run(
-            phase, vote, lambda votes: {item: [x[item] for x in votes] for item in positions}
-        )
+        def decide(votes: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+            """Only what differs somewhere is sent."""
+            sent = {
+                name: base64.b64encode(data).decode()
+                if any(theirs.get(name) != digests[name] for _, theirs in votes)
+                else None
+                for name, data in notes.items()
+            }
+            return [{item: [theirs[item] for theirs, _ in votes] for item in positions}, sent]
+
+        entries, sent = channel.run(phase, vote, decide)
+        agreed = {
+            name: notes[name] if text is None else base64.b64decode(text) for name, text in sent.items()
+        }
+        return _with_notes(draft, agreed), entries
+
+    def _share_large_positions(
+        self, channel: Channel, phase: str, draft: Draft, entries: dict[str, list[str]]
+    ) -> dict[str, bytes]:
+        """A state that is too large for the index is kept by its process and by the mirror's. Returns the
+        files that this process keeps for another."""
+        positions = draft.items.positions
         large = {
             f"{item}/{name}": (process, positions[item].files.get(name))
             for item, each in entries.items()
@@ -158,12 +177,12 @@ class LocalTier(Tier):
             if name
         }
         if not large or channel.process_count == 1:
-            return entries, {}
+            return {}
         offered = {path: data.decode() for path, (_, data) in large.items() if data is not None}
         kept = channel.pass_around(
             phase, offered, [path for path, (owner, _) in large.items() if owner in self.mirror.senders]
         )
-        return entries, {path: text.encode() for path, text in kept.items()}
+        return {path: text.encode() for path, text in kept.items()}
 
     def _prune(self, *keep: Offer | None) -> None:
         removable = {*(self._earlier_launches or ()), self._durable.launch_id}
@@ -233,20 +252,29 @@ class LocalTier(Tier):
             raise DamageError(f"step {below} in the checkpoint folder is not the one that it follows")
 
 
-def _as_on_process_0(channel: Channel, phase: str, draft: Draft) -> Draft:
-    """A step has the metrics, metadata and files of process 0, and any part may have to speak for it."""
-    own_files = {path: base64.b64encode(data).decode() for path, data in draft.items.files.items()}
-    own = json.dumps([draft.manifest.metrics, draft.manifest.metadata, own_files])
-    if channel.run(phase, lambda _: checksum(own.encode()), lambda votes: len(set(votes)) == 1):
-        return draft
-    metrics, metadata, files = json.loads(channel.lead(phase, lambda _: own))
+def _notes(draft: Draft) -> dict[str, bytes]:
+    """What a step takes from process 0 alone: the files of its items, and the manifest's free fields."""
+    fields = json.dumps([draft.manifest.metrics, draft.manifest.metadata]).encode()
+    return {MANIFEST_FILE: fields, **draft.items.files}
+
+
+def _with_notes(draft: Draft, notes: dict[str, bytes]) -> Draft:
+    metrics, metadata = json.loads(notes.pop(MANIFEST_FILE))
     return dataclasses.replace(
         draft,
         manifest=dataclasses.replace(draft.manifest, metrics=metrics, metadata=metadata),
-        items=dataclasses.replace(
-            draft.items, files={x: base64.b64decode(text) for x, text in files.items()}
-        ),
+        items=dataclasses.replace(draft.items, files=notes),
     )
+
+
+def _require_few_bytes(files: dict[str, bytes]) -> None:
+    """A restore sends them to every process through the coordinator."""
+    if (nbytes := sum(map(len, files.values()))) > _MOST_FILE_BYTES:
+        raise UsageError(
+            f"{max(files, key=lambda path: len(files[path]))} and the other JSON and file items take "
+            f"{format_bytes(nbytes)}, and the local tier holds at most {format_bytes(_MOST_FILE_BYTES)} of "
+            "them. Store large things as arrays."
+        )
 
 
 def _first_problem(votes: list[str | None]) -> str | None:

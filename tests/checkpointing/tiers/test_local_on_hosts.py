@@ -124,20 +124,33 @@ def a_lost_slice_costs_nothing_and_a_piece_that_is_nowhere_falls_back(folder):
 @scenario
 def what_process_0_gave_outlives_its_disk(folder):
     me = jax.process_index()
+
+    def files_of(process):
+        large = noise((2**23,), np.uint8, seed=process // 2).tobytes()  # twice what gRPC takes by default
+        return checkpointing.Files(
+            {"by": b"%d" % process, "same": b"", f"only{process}": b"", "large": large}
+        )
+
     with tiered(folder) as saver:
         for step in (10, 11):
-            saver.save(
-                step,
-                state_at(step),
-                metrics={"loss": me},
-                metadata=[me],
-                items={"note": checkpointing.Files({"by": b"%d" % me})},
-            )
+            items = {"note": files_of(me)}
+            saver.save(step, state_at(step), metrics={"loss": me}, metadata=[me], items=items)
     meddle("host", lambda: shutil.rmtree(folder / "local/0"))
     with tiered(folder) as restorer:
         found = restorer.restore(state_at(0), items={"note": None})
     assert (found.step, found.metadata, found.manifest.metrics) == (11, [0], {"loss": 0})
-    assert found.items == {"note": checkpointing.Files({"by": b"0"})}
+    assert found.items == {"note": files_of(0)}
+
+
+@scenario
+def files_that_are_too_large_for_the_coordinator_are_refused_on_all(folder):
+    files = checkpointing.Files({"large": bytes((64 * 2**20 + 1) * (jax.process_index() == 0))})
+    with tiered(folder, async_checkpointing=False) as saver:
+        with pytest.raises(checkpointing.UsageError, match=r"note/large .* the local tier holds at most 64"):
+            saver.save(11, state_at(11), items={"note": files})
+        saver.save(12, state_at(12))
+    with tiered(folder) as restorer:
+        assert restorer.restore(state_at(0)).step == 12
 
 
 @scenario
