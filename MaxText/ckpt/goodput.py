@@ -5,8 +5,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ..checkpointing.directory.lease import Launch
-from ..checkpointing.directory.ledger import Ledger
+from ..checkpointing.directory.launches.lease import Launch
+from ..checkpointing.directory.launches.ledger import Ledger
 from .bench.period import best_period
 
 PARTS = ("training", "redone", "pauses", "start_up", "restoring", "downtime")

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpointing.directory import lease
+    from ..checkpointing.directory.launches import lease
     from . import runs
 
     folder = runs.find_run(args.run)

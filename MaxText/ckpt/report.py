@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpointing.directory import lease
+    from ..checkpointing.directory.launches import lease
     from . import goodput
     from .runs import find_run
 

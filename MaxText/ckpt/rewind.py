@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpointing.directory import listing, skips
+    from ..checkpointing.directory import listing
+    from ..checkpointing.directory.launches import skips
     from ..checkpointing.tiers import rewinding
     from .runs import find_run
 

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 
-from ..checkpointing.directory import lease, listing, pins, space
+from ..checkpointing.directory import listing, pins, space
+from ..checkpointing.directory.launches import lease
 from ..checkpointing.directory.listing import State, StepFolder
 from ..checkpointing.directory.step_info import StepInfo, read_info
 from ..checkpointing.tiers import retention

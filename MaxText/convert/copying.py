@@ -12,8 +12,9 @@ import numpy as np
 from ..checkpointing import Checkpoint, Leaf, config_changes, open_checkpoint
 from ..checkpointing.arrays.tiling import Index
 from ..checkpointing.arrays.tree import Kind
-from ..checkpointing.directory import lease, step_info
+from ..checkpointing.directory import step_info
 from ..checkpointing.directory.finding import naming_damage
+from ..checkpointing.directory.launches import lease
 from ..checkpointing.format import orbax_metadata
 from ..checkpointing.format.manifest import Manifest
 from ..runtime.errors import MismatchError, UsageError, listing

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import checkpointing, data, pyconfig
-from ..checkpointing.directory import lease
+from ..checkpointing.directory.launches import lease
 from ..runtime.log import logger
 from .journal import Journal
 

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import checkpointing, data
-from ..checkpointing.directory import lease
+from ..checkpointing.directory.launches import lease
 from ..runtime.errors import UsageError
 from ..runtime.log import logger
 from .job import Job

@@ -4,7 +4,7 @@ import time
 import numpy as np
 import pytest
 
-from MaxText.checkpointing.directory.lease import Launch
+from MaxText.checkpointing.directory.launches.lease import Launch
 from MaxText.ckpt import goodput
 from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal
 from tests.support import states

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from MaxText import checkpointing
-from MaxText.checkpointing.directory import lease, steering
+from MaxText.checkpointing.directory.launches import lease, steering
 from tests.ckpt.tool import ckpt, ckpt_json, refusal, save
 from tests.support import states
 from tests.support.processes import Job

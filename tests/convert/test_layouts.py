@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from MaxText import checkpointing, model
-from MaxText.checkpointing.format.stock_orbax import StockCheckpoint
+from MaxText.checkpointing.format.stock.checkpoint import StockCheckpoint
 from MaxText.runtime.log import logger
 from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, copy_of_maxtext_run
 from tests.convert import llama, ours

@@ -10,7 +10,7 @@ from ..format import manifest
 from ..format import orbax_metadata as orbax
 from ..format.checkpoint import Checkpoint
 from ..format.native import NativeCheckpoint
-from ..format.stock_orbax import StockCheckpoint
+from ..format.stock.checkpoint import StockCheckpoint
 from . import listing
 
 

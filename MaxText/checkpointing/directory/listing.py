@@ -10,9 +10,10 @@ from ...runtime.bounded_io import for_each
 from ...runtime.storage import Location
 from ..arrays.checksums import checksum
 from ..arrays.tree import STATE_NAMES
-from ..format import manifest, ocdbt_writer, old_layouts
+from ..format import manifest, ocdbt_writer
 from ..format.orbax_metadata import MARKER, STEP_METADATA, TREE_METADATA
-from ..format.stock_orbax import ARRAY_FILES
+from ..format.stock import old_layouts
+from ..format.stock.checkpoint import ARRAY_FILES
 
 SET_ASIDE = "set_aside"
 NOTE = "_UNFINISHED"

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from ...runtime.bounded_io import for_each
 from ...runtime.errors import UsageError
 from ...runtime.storage import Location
-from . import lease, listing
+from . import listing
+from .launches import lease
 from .listing import State, StepFolder
 
 FILE = "_PINNED"

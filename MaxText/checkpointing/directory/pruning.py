@@ -9,7 +9,8 @@ from ...runtime.errors import CheckpointError
 from ...runtime.storage import Location
 from ..format import manifest
 from ..format.orbax_metadata import MARKER, STEP_METADATA
-from . import commit, finding, lease, listing, pins, space
+from . import commit, finding, listing, pins, space
+from .launches import lease
 from .listing import NOTE, OUR_TEMPORARY, State, StepFolder
 
 

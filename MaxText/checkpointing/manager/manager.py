@@ -16,7 +16,7 @@ from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..arrays import tree
 from ..arrays.tree import STATE
-from ..directory.ledger import Ledger
+from ..directory.launches.ledger import Ledger
 from ..directory.listing import name_steps
 from ..directory.step_info import StepInfo
 from ..format.checkpoint import Checkpoint

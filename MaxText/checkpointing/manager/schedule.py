@@ -11,7 +11,7 @@ from ...runtime.agreement import Channel
 from ...runtime.errors import CheckpointError, UsageError
 from ...runtime.log import logger
 from ...runtime.step_call import Moment, StepCall
-from ..directory.mailbox import Kind, Mailbox, Note
+from ..directory.launches.mailbox import Kind, Mailbox, Note
 from ..options import Options
 
 _GOES_ON = "this program does not ask reached_preemption(), so it goes on."

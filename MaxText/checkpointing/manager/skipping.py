@@ -5,7 +5,7 @@ from typing import Any
 
 from ...runtime.errors import UsageError
 from ...runtime.log import logger
-from ..directory.skips import Skips
+from ..directory.launches.skips import Skips
 from ..format.iterator_state import is_iterator
 from ..saving.items import Declared
 

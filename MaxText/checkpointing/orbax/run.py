@@ -15,7 +15,7 @@ from ...runtime.agreement import Channel
 from ...runtime.errors import CheckpointError, DamageError
 from ...runtime.log import logger
 from ...runtime.storage import Location, PathLike, locate
-from ..directory import lease
+from ..directory.launches import lease
 from ..directory.listing import StepNames
 from ..format.checkpoint import Checkpoint
 from ..format.manifest import Item, ItemKind

@@ -16,8 +16,8 @@ from ..arrays import tree
 from ..arrays.tree import Kind, Leaf
 from ..format.checkpoint import Checkpoint
 from ..format.manifest import ItemKind
-from ..format.old_layouts import LayoutError
 from ..format.orbax_metadata import ONLY_LEAF
+from ..format.stock.old_layouts import LayoutError
 from ..restoring import template
 from ..restoring.step_reader import Adaptation
 from . import internals

@@ -21,7 +21,7 @@ from ..format.checkpoint import Checkpoint, ChunkId
 from ..format.native import NativeCheckpoint
 from ..format.ocdbt_reader import OcdbtIndex
 from ..format.range_reader import Span, Wanted, fetch, read_small_file
-from ..format.stock_orbax import StockCheckpoint
+from ..format.stock.checkpoint import StockCheckpoint
 
 _MEMORY = 128 * 2**20
 

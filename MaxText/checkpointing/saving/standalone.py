@@ -11,7 +11,8 @@ from ...runtime.errors import UsageError
 from ...runtime.log import format_bytes, logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, PathLike, locate
-from ..directory import commit, lease, listing
+from ..directory import commit, listing
+from ..directory.launches import lease
 from ..directory.listing import OUR_TEMPORARY, State, StepNames
 from ..options import Options
 from .draft import Contents, take_draft

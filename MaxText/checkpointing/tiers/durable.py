@@ -11,14 +11,15 @@ from ...runtime.errors import DamageError, StallError, StorageError, UsageError,
 from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..directory import commit, lease, pins, skips, step_info
+from ..directory import commit, pins, step_info
 from ..directory import listing as folders
 from ..directory.finding import open_folder
-from ..directory.lease import Lineage
-from ..directory.ledger import Ledger
+from ..directory.launches import lease, skips
+from ..directory.launches.lease import Lineage
+from ..directory.launches.ledger import Ledger
+from ..directory.launches.mailbox import Mailbox
+from ..directory.launches.skips import Skips
 from ..directory.listing import State, StepFolder
-from ..directory.mailbox import Mailbox
-from ..directory.skips import Skips
 from ..directory.step_info import StepInfo
 from ..format import manifest
 from ..format.checkpoint import Checkpoint

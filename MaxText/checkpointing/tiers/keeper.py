@@ -10,9 +10,10 @@ from ...runtime.errors import CheckpointError
 from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
-from ..directory import commit, lease, listing, pins
+from ..directory import commit, listing, pins
 from ..directory.janitor import Janitor
-from ..directory.lease import Launch, Lease
+from ..directory.launches import lease
+from ..directory.launches.lease import Launch, Lease
 from ..directory.listing import State, StepFolder, StepNames
 from ..directory.step_info import StepInfo
 from ..format.native import read_manifest

@@ -10,10 +10,11 @@ from ...runtime.errors import DamageError, UsageError
 from ...runtime.log import logger
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, PathLike, locate
-from ..directory import lease, listing, skips
+from ..directory import listing
 from ..directory.finding import open_folder
+from ..directory.launches import lease, skips
+from ..directory.launches.skips import Skips
 from ..directory.listing import State, StepFolder, identity
-from ..directory.skips import Skips
 from ..format.manifest import ItemKind
 from .conventions import Conventions
 from .keeper import Keeper

@@ -81,7 +81,7 @@ def test_flaxs_file_keeps_every_kind_of_leaf_and_arrays_that_it_has_split(tmp_pa
         "plain": [True, 2**63 + 1, 1 + 2j, np.float16(3), np.zeros((0, 2)), np.array(4, np.int8), "text"],
     }
     monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 256)
-    monkeypatch.setattr("MaxText.checkpointing.format.old_layouts._MOST_CHUNK_BYTES", 50)
+    monkeypatch.setattr("MaxText.checkpointing.format.stock.old_layouts._MOST_CHUNK_BYTES", 50)
     (tmp_path / "checkpoint_7").write_bytes(serialization.to_bytes(state))
     restored = checkpointing.load(tmp_path)
     assert restored["plain"].pop("1") == state["plain"][1]

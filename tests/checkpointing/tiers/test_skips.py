@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from MaxText import checkpointing
-from MaxText.checkpointing.directory.skips import Skips
+from MaxText.checkpointing.directory.launches.skips import Skips
 from MaxText.checkpointing.orbax import CheckpointManager
 from tests.ckpt.tool import ckpt, ckpt_json, refusal
 from tests.support.states import Position, flip_bit, manager, save

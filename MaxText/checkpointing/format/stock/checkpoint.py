@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.bounded_io import for_each
-from ...runtime.errors import DamageError, UsageError
-from ...runtime.progress import Progress
-from ...runtime.storage import Location
-from ..arrays.tiling import Index
-from ..arrays.tree import STATE, Leaf
-from . import iterator_state, ocdbt_writer, old_layouts
-from . import orbax_metadata as orbax
-from .checkpoint import Checkpoint, ChunkId
-from .manifest import Item, ItemKind
+from ....runtime.bounded_io import for_each
+from ....runtime.errors import DamageError, UsageError
+from ....runtime.progress import Progress
+from ....runtime.storage import Location
+from ...arrays.tiling import Index
+from ...arrays.tree import STATE, Leaf
+from .. import iterator_state, ocdbt_writer
+from .. import orbax_metadata as orbax
+from ..checkpoint import Checkpoint, ChunkId
+from ..manifest import Item, ItemKind
+from ..range_reader import read_small_file
+from . import old_layouts
 from .old_layouts import LayoutError
-from .range_reader import read_small_file
-from .stock_tree import StockTree, parse
+from .tree import StockTree, parse
 
 ARRAY_FILES = frozenset({".zarray", "zarr.json"})
 """A folder with one of these is a single array."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from ...runtime import launcher
+from ....runtime import launcher
 
 _MOST_ALARMS = 20
 _MOST_CAUSE_CHARACTERS = 1000

@@ -3,10 +3,11 @@
 import contextlib
 import time
 
-from ...runtime.errors import CheckpointError, UsageError
-from ...runtime.log import logger
-from ...runtime.storage import Location
-from . import lease, listing
+from ....runtime.errors import CheckpointError, UsageError
+from ....runtime.log import logger
+from ....runtime.storage import Location
+from .. import listing
+from . import lease
 from .lease import Launch
 from .mailbox import Answer, Kind, Note
 

@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Iterable
 from typing import Self
 
-from ...runtime.errors import DamageError
-from ...runtime.storage import Location
+from ....runtime.errors import DamageError
+from ....runtime.storage import Location
 from . import lease
 
 _FILE = "skips.json"

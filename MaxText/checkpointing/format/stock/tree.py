@@ -7,19 +7,20 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ...runtime import tensorstores
-from ...runtime.bounded_io import for_each
-from ...runtime.errors import DamageError
-from ...runtime.storage import Location
-from ..arrays.tiling import Index, box_of, indices
-from ..arrays.tree import Kind, Leaf, name_problems
-from . import ocdbt_writer, old_layouts, zarr
-from . import orbax_metadata as orbax
-from .checkpoint import parsing
-from .manifest import beyond_limits
-from .ocdbt_reader import OcdbtIndex
+from ....runtime import tensorstores
+from ....runtime.bounded_io import for_each
+from ....runtime.errors import DamageError
+from ....runtime.storage import Location
+from ...arrays.tiling import Index, box_of, indices
+from ...arrays.tree import Kind, Leaf, name_problems
+from .. import ocdbt_writer, zarr
+from .. import orbax_metadata as orbax
+from ..checkpoint import parsing
+from ..manifest import beyond_limits
+from ..ocdbt_reader import OcdbtIndex
+from ..range_reader import read_small_file, reading
+from . import old_layouts
 from .old_layouts import LayoutError
-from .range_reader import read_small_file, reading
 
 _EMPTY_TYPES = ("None", "Dict", "List", "Tuple", "NamedTuple")
 

@@ -21,10 +21,10 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ...runtime import threads
-from ...runtime.bounded_io import for_each
-from ...runtime.errors import SupersededError
-from ...runtime.storage import Location
+from ....runtime import threads
+from ....runtime.bounded_io import for_each
+from ....runtime.errors import SupersededError
+from ....runtime.storage import Location
 from .ledger import Ledger
 from .mailbox import Answer, Mailbox
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.errors import DamageError, UsageError
-from ...runtime.storage import Location
-from ..arrays.tree import PYTHON_DTYPES, Keys, Kind, Leaf, Shape, is_empty
-from .range_reader import reading, twice_if_damaged
+from ....runtime.errors import DamageError, UsageError
+from ....runtime.storage import Location
+from ...arrays.tree import PYTHON_DTYPES, Keys, Kind, Leaf, Shape, is_empty
+from ..range_reader import reading, twice_if_damaged
 
 FILE = "checkpoint"
 

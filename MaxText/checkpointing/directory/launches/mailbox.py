@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal, NamedTuple, TypedDict
 
-from ...runtime.storage import Location
+from ....runtime.storage import Location
 
 Kind = Literal["save", "stop"]
 
