@@ -229,7 +229,7 @@ def memory(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace, **settings: Any) -> Report:
-    report = measure(args.directory, Settings(repeats=args.repeats, **settings))
+    report = measure(args.directory, Settings(repeats=args.repeats, fresh=0, **settings))
     assert report
     return report
 

@@ -10,6 +10,7 @@ Requests and bytes are counted by the bucket, listings and small files included.
 
 import argparse
 import concurrent.futures
+import dataclasses
 import functools
 import http.client
 import math
@@ -156,7 +157,8 @@ def model(args: argparse.Namespace) -> None:
 
 
 def _measure(bucket: SlowBucket, settings: Settings) -> Report:
-    report = measure(f"{bucket.url}/bench", settings)
+    """In one long-lived job: a bucket this slow hides what a first call costs."""
+    report = measure(f"{bucket.url}/bench", dataclasses.replace(settings, fresh=0))
     assert report
     return report
 
