@@ -5,14 +5,16 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..runtime.redaction import redact
+
 EXIT_FOUND = 1
 """Damage or a difference was found, as with `cmp`."""
 _SECONDS_BETWEEN_LINES = 10.0
 
 
 def printable(text: object) -> str:
-    """Escapes control characters: a checkpoint may come from anyone, and must not drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    """Hides secrets, and escapes control characters: a checkpoint must not drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in redact(str(text)))
 
 
 def say(*lines: object) -> None:
@@ -30,7 +32,7 @@ def table(rows: Iterable[Sequence[object]], align: str = "", indent: str = "") -
 
 def print_json(value: Any) -> None:
     """Strict JSON, which has no NaN or Infinity: these become strings."""
-    print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=str), indent=2))
+    print(json.dumps(redact(json.loads(json.dumps(value, default=str), parse_constant=str)), indent=2))
 
 
 def count(number: int, noun: str) -> str:

@@ -5,6 +5,7 @@ import math
 from typing import Annotated, Any, Literal, get_type_hints
 
 from ..runtime.errors import UsageError
+from ..runtime.redaction import redact
 from .values import Range, regular_expressions, single_column, supported_path
 
 Count = Annotated[int, Range(at_least=1)]
@@ -174,8 +175,8 @@ class Config:
         return round(rows) * self.gradient_accumulation_steps
 
     def to_dict(self) -> dict[str, Any]:
-        """Every flag's value, ready for JSON."""
-        values = dataclasses.asdict(self)
+        """Every flag's value, ready for JSON and without secrets."""
+        values = redact(dataclasses.asdict(self))
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import difflib
 from collections.abc import Iterable
 
+from ..runtime.redaction import redact
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -16,7 +18,8 @@ class Setting:
     is_nested: bool = False
 
     def __str__(self) -> str:
-        text = f"{self.text[:60]}..." if self.is_nested and len(self.text) > 60 else self.text
+        text = redact({self.key: self.text})[self.key]
+        text = f"{text[:60]}..." if self.is_nested and len(text) > 60 else text
         return f"{self.key}={text or repr('')} ({self.origin})"
 
 

@@ -3,17 +3,22 @@
 import errno
 from collections.abc import Sequence
 
+from .redaction import redact
+
 EXIT_FAILURE = 1
 EXIT_USAGE = 2
 EXIT_PREEMPTED = 75
 
 
 class CheckpointError(Exception):
-    """The root of all our errors. Its message is complete without a traceback."""
+    """The root of all our errors. Its message is complete without a traceback, and holds no secret."""
 
     exit_status = EXIT_FAILURE
     names_process = False
     """Whether the message says which process of the job it is about."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*redact(args))
 
 
 class UsageError(CheckpointError):

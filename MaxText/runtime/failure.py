@@ -26,6 +26,7 @@ import jax
 from . import agreement, cluster, errors, launcher, lifeline, private, threads
 from .board import ServiceBoard
 from .log import logger
+from .redaction import redact
 
 _FAREWELL_SECONDS = 1.5
 _CLEAN_UP_SECONDS = 2.5
@@ -91,7 +92,7 @@ class FailureWatch:
             time.sleep(5 * _GLANCE_SECONDS)
         news = self._announce(explained, status or explained.exit_status)
         if unforeseen and (news["process"], news["message"]) == (self._process, str(explained)):
-            traceback.print_exception(explained.__cause__)
+            sys.stderr.write(redact("".join(traceback.format_exception(explained.__cause__))))
         self._wake_all()
         self._leave(news)
 

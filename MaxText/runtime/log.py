@@ -3,7 +3,21 @@
 import logging
 import sys
 
+from .redaction import redact
+
 logger = logging.getLogger("maxtext")
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    """On the logger, so that it holds for a program's own handlers too."""
+    if (shown := redact(message := record.getMessage())) != message:
+        record.msg, record.args = shown, ()
+    if record.exc_info:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+logger.addFilter(_redact_record)
 
 
 class _Formatter(logging.Formatter):
