@@ -26,12 +26,6 @@ def signalled() -> bool:
     return _signalled
 
 
-def forget_signal() -> None:
-    """For a program that goes on regardless, so that the next signal counts as new."""
-    global _signalled
-    _signalled = False
-
-
 def save_on_sigusr1() -> None:
     """From now on, SIGUSR1 makes this process's manager save its next step. Call it on the main thread.
 
@@ -150,7 +144,8 @@ def _after_fork() -> None:
 
 def _in_forked_child() -> None:
     """A pool's worker or a data loader is no part of the job, and gets the program's own handlers back."""
-    forget_signal()
+    global _signalled
+    _signalled = False
     _listeners.clear()
     _handlers.close()
     _after_fork()

@@ -28,7 +28,7 @@ def quickly(monkeypatch):
 
 
 @contextlib.contextmanager
-def looping(folder, asks=True, state=lambda step: {"w": np.full(4, step)}):
+def looping(folder, state=lambda step: {"w": np.full(4, step)}):
     """Yields the future of (the last step, `stop_requested`). No period and no signal causes a save."""
     over = threading.Event()
     options = {"checkpoint_period": 0, "save_checkpoint_on_start": False, "enable_autocheckpoint": False}
@@ -38,7 +38,7 @@ def looping(folder, asks=True, state=lambda step: {"w": np.full(4, step)}):
         with manager:
             for step in itertools.count((manager.latest_step() or 0) + 1):
                 manager.save(step, state(step))
-                if (asks and manager.reached_preemption(step)) or over.wait(0.005):
+                if manager.reached_preemption(step) or over.wait(0.005):
                     return step, manager.stop_requested
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -110,12 +110,16 @@ def test_a_request_that_its_launch_never_saw_does_not_reach_the_next(tmp_path, q
     assert job.result()[1] is False
 
 
-def test_a_program_that_never_asks_saves_once_and_the_command_says_that_it_goes_on(tmp_path, quickly):
-    with looping(tmp_path, asks=False):
-        result = ckpt("stop", tmp_path)
-        assert (result.returncode, "does not ask reached_preemption()" in result.stderr) == (1, True)
-        ckpt_json("save-now", tmp_path)
-    assert len(steps_of(tmp_path)) == 2
+def test_a_program_that_never_asks_is_ended_after_the_save(tmp_path, quickly):
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        states.manager(tmp_path, checkpoint_period=0) as job,
+    ):
+        asked = pool.submit(ckpt_json, "stop", tmp_path)
+        with pytest.raises(SystemExit, match=r"^0$"):  # noqa: PT012
+            for step in itertools.takewhile(lambda _: not asked.done(), itertools.count(1)):
+                job.save(step, {"w": step})
+    assert [asked.result()["step"]] == steps_of(tmp_path)
 
 
 def test_a_save_that_fails_is_reported_with_its_cause(tmp_path, quickly):

@@ -25,7 +25,7 @@ from MaxText.runtime.storage import locate
 from MaxText.training.journal import Journal
 from tests.support.bucket import BUCKET, emulator_environment, s3_environment
 from tests.support.proxy import Proxy, Reply, client_process, serving
-from tests.support.states import assert_same, manager, noise, restore, save
+from tests.support.states import assert_same, finite_noise, manager, noise, restore, save
 
 pytestmark = pytest.mark.slow
 MIB = 2**20
@@ -52,7 +52,7 @@ def front(request, tmp_path):
 
 
 def state_at(step):
-    return {"w": noise((2000,), seed=step)}
+    return {"w": finite_noise((2000,), seed=step)}
 
 
 def go_on(folder):

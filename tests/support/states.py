@@ -27,6 +27,11 @@ def noise(shape, dtype=np.float32, seed=0):
     return array.reshape(shape)
 
 
+def finite_noise(shape, seed=0):
+    """For tests of retention, which keeps a step for being the last finite one."""
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
 def place(array, mesh, *spec):
     sharding = NamedSharding(mesh, PartitionSpec(*spec))
     return jax.make_array_from_callback(array.shape, sharding, lambda box: np.array(array[box]), array.dtype)

@@ -18,12 +18,13 @@ from ...runtime.errors import DamageError, UsageError
 from ...runtime.gc_pause import gc_paused
 from ..arrays import tree
 from ..arrays.checksums import checksum
+from ..arrays.finite import Flaw
 from ..arrays.tree import STATE, Kind, Leaf
 
 FILE = "_MANIFEST.json"
 TREE_FILE = "_TREE.json"
 """In each tree's folder: the manifest narrowed to that tree, since people copy such a folder alone."""
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ITERATOR = "iter"
 """The name of the item that holds the data position, as in MaxText."""
 
@@ -56,6 +57,7 @@ _FIELDS = {  # the name in the file: the attribute
     "compressed": "compressed",
     "files": "files",
     "chunk_files": "chunk_files",
+    "not_finite": "not_finite",
 }
 
 
@@ -109,6 +111,8 @@ class Manifest:
     items: dict[str, Item] = dataclasses.field(default_factory=lambda: {STATE: Item(ItemKind.TREE)})
     leaves: list[Leaf] = dataclasses.field(default_factory=list)
     """Of all its trees."""
+    not_finite: dict[str, Flaw] | None = None
+    """The leaves that hold NaN or an infinity, by label. None before format 3."""
 
     def narrowed(self, item: str) -> "Manifest":
         return dataclasses.replace(

@@ -1,4 +1,4 @@
-"""Reading a step that we wrote, in format 1 or 2."""
+"""Reading a step that we wrote, in any format."""
 
 import functools
 import threading

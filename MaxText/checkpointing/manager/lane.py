@@ -51,15 +51,18 @@ class Lane:
         self._saved: Future[None] | None = None
         self._reported: Future[None] | None = None
         self._is_awaited = False
+        self._told: set[threading.Thread] = set()
+        """The threads that have learnt how the last save ended."""
 
     @property
     def running(self) -> Future[None] | None:
-        """The save, until someone has waited for it."""
+        """The last save that was started."""
         return self._saved
 
     def start(self, draft: Draft, called: float) -> None:
         """Ends the pause of a save that was called for at that `time.perf_counter()`."""
         self.step, self._saved, pause = draft.manifest.step, Future(), Future[float]()
+        self._told = set()
         self._is_awaited = not self._options.async_checkpointing
         name = f"saving step {self.step}"
         self._reported = threads.start_service(
@@ -77,6 +80,8 @@ class Lane:
                 event = self._log(draft, pause.result(), time.perf_counter() - called)
                 self.tier.tidy(self._channel)
         except BaseException as error:
+            if not draft.begun.done():  # or an item that saves itself would wait for its folder for ever
+                draft.begun.set_exception(error)
             if not self._is_awaited:  # or a program that never calls again would never hear of it
                 logger.warning(
                     "Saving step %d has failed, which the next call will raise: %s",
@@ -120,17 +125,20 @@ class Lane:
 
     @threads.bounded_wait()
     def finish(self) -> None:
-        """Waits for the save and its event, and raises its error, once."""
+        """Waits for the save and its event, and raises its error, once in each thread."""
         # on_event cannot wait for itself, nor take the loop's error.
         if getattr(_this_thread, "reports", False):
             self.settle()
             return
-        if not (saved := self._saved):
+        saved, reported, told = self._saved, self._reported, self._told
+        if not (saved and reported) or threading.current_thread() in told:
             return
         self._is_awaited = True
         error, timeout = saved.exception(), self._options.checkpoint_timeout_seconds
-        self._saved = self.step = None
-        if self._reported and concurrent.futures.wait([self._reported], timeout).not_done:
+        told.add(threading.current_thread())
+        if self._saved is saved:
+            self.step = None
+        if concurrent.futures.wait([reported], timeout).not_done:
             logger.warning("on_event has not returned for %g s, and is no longer waited for.", timeout)
         if error:
             raise error

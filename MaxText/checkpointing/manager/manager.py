@@ -3,15 +3,17 @@
 import contextlib
 import operator
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from ...runtime import failure
 from ...runtime.agreement import Channel
-from ...runtime.errors import CheckpointError, UsageError, explain
+from ...runtime.errors import EXIT_PREEMPTED, CheckpointError, UsageError, explain
 from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..arrays import tree
@@ -165,6 +167,7 @@ class CheckpointManager:
             UsageError: something cannot be stored, or `step` is not the newest. Nothing was written.
             SupersededError: a newer launch has taken the folder over.
             CheckpointError: the previous save has failed, with its own cause.
+            SystemExit: the step after SIGTERM is saved, and the loop never asks `reached_preemption`.
         """
         self._require_open()
         if self.options.read_only:
@@ -174,6 +177,8 @@ class CheckpointManager:
         step = _step_number(step)
         self._skipper.check(self._durable.skips, step)
         self._schedule.advance_to(step)
+        if self._schedule.is_overstaying:
+            self._end_the_program()
         self._ledger.reach(step)
         with self._ledger.pausing():
             if due := self._is_due_now(step, force):
@@ -184,6 +189,14 @@ class CheckpointManager:
             self._schedule.answer(step, self.current_save)
         self._skipper.after_save(self._durable.skips, step, contents.items.values())
         return started
+
+    def _end_the_program(self) -> NoReturn:
+        status = 0 if self.stop_requested else EXIT_PREEMPTED
+        self.close()
+        logger.warning("Stopped after step %s, which is saved. Launch again to continue.", self.latest_step())
+        if threading.current_thread() is not threading.main_thread():  # which alone `sys.exit` would end
+            os._exit(status)
+        sys.exit(status)
 
     def save_last(self, step: int, state: Any, data_iterator: Any = None, **extras: Any) -> bool:
         """`save` for the run's last step: forced if `save_checkpoint_on_completion` is set."""

@@ -8,13 +8,11 @@ from concurrent.futures import Future
 
 from ...runtime import preemption
 from ...runtime.agreement import Channel
-from ...runtime.errors import CheckpointError, UsageError
+from ...runtime.errors import CheckpointError
 from ...runtime.log import logger
 from ...runtime.step_call import Moment, StepCall
 from ..directory.launches.mailbox import Kind, Mailbox, Note
 from ..options import Options
-
-_GOES_ON = "this program does not ask reached_preemption(), so it goes on."
 
 
 class _Call:
@@ -56,7 +54,8 @@ class Schedule:
         self._program_asks = False
         self._mailbox: Mailbox | None = None
         self._unanswered: list[Note] = []
-        self._stops_answered: dict[Note, int] = {}
+        self._last_saved: Moment | None = None
+        """When the step was saved after which the job is to end."""
         self._resources = contextlib.ExitStack()
         self._save, self._stop = self._call(options), self._call(options)
         self._preempt = self._call(options) if options.enable_autocheckpoint else None
@@ -104,27 +103,12 @@ class Schedule:
         if step < self._last_step:
             self.go_back()
         self._last_step = step
-        if self._preempt and self._is_ignored(self._preempt, step):
-            logger.warning("The step after SIGTERM was saved, but %s", _GOES_ON)
-            preemption.forget_signal()
-            self._preempt.rearm()
-        if self._is_ignored(self._stop, step):
-            logger.warning("The step after the request to stop was saved, but %s", _GOES_ON)
-            self._stop.rearm()
-            self._say_that_it_goes_on(step)
 
-    def _is_ignored(self, call: _Call, step: int) -> bool:
-        if self._program_asks or call.reached_at is None:
-            return False
-        return (self._returns, step) > call.reached_at
-
-    def _say_that_it_goes_on(self, step: int) -> None:
-        refusal = Future[None]()
-        refusal.set_exception(UsageError(f"The job was asked to stop, but {_GOES_ON}"))
-        notes, self._stops_answered = self._stops_answered | dict.fromkeys(self._stop.take_notes(), step), {}
-        for note, at in notes.items():
-            assert self._mailbox
-            self._mailbox.answer(note, at, refusal)
+    @property
+    def is_overstaying(self) -> bool:
+        """Whether a loop that never asks `reached_preemption` has gone on after its last step."""
+        moment = (self._returns, self._last_step)
+        return not self._program_asks and self._last_saved is not None and moment > self._last_saved
 
     def go_back(self) -> None:
         """The steps that follow come after all so far, whatever their numbers."""
@@ -136,6 +120,8 @@ class Schedule:
         if self._save.reached_at:
             self._save.rearm()  # first, so that a note which comes meanwhile is served now or calls again
             self._unanswered += self._save.take_notes()
+        if self.is_stopping or self.is_told_to_stop:
+            self._last_saved = self._last_saved or (self._returns, self._last_step)
         if self._stop.reached_at:
             self._unanswered += self._stop.take_notes()
 
@@ -145,7 +131,6 @@ class Schedule:
         for note in notes:
             assert self._mailbox
             self._mailbox.answer(note, step, save)
-        self._stops_answered |= {note: step for note in notes if note.kind == "stop"}
 
     def put_off(self) -> None:
         """Makes a save due once the running one has ended."""

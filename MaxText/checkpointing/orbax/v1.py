@@ -135,7 +135,9 @@ class Checkpointer:
 
     def delete_async(self, step: Any, **keywords: Any) -> "Response":
         """As `delete`, with the result in a `Response`."""
-        return Response(self._run.manager.current_save, self.delete(step, **keywords))
+        done = Future[None]()
+        done.set_result(None)
+        return Response(done, self.delete(step, **keywords))
 
     # Saving
 

@@ -5,10 +5,15 @@ import itertools
 import secrets
 from collections.abc import Iterator
 
+import numpy as np
+
 from ...runtime.bounded_io import BoundedIO
 from ...runtime.jax_settings import carrying_settings
 from ...runtime.progress import Progress
 from ...runtime.storage import Location
+from ..arrays import finite
+from ..arrays.checksums import raw_bytes
+from ..arrays.finite import Flaw
 from ..format import ocdbt_writer, zarr
 from ..format.chunk_table import ChunkTable, Numbering, Row
 from ..format.manifest import Manifest
@@ -26,8 +31,11 @@ def write_chunks(
     progress: Progress,
     process: int,
     donors: Donors | None = None,
-) -> dict[str, ChunkTable]:
-    """Returns this process's rows of each tree's table. With `donors`, what they hold is not written."""
+) -> tuple[dict[str, ChunkTable], dict[str, Flaw]]:
+    """Returns this process's rows of each tree's table, and the leaves that it has found not to be finite.
+
+    With `donors`, what they hold is not written.
+    """
     storage, progress.total_bytes = folder.capabilities, snapshot.nbytes
     # A bucket's file is held whole: as its parts, joined, and by the client.
     memory = options.memory_cap // (1 if storage.writes_in_place else 3)
@@ -39,7 +47,7 @@ def write_chunks(
     files, chunks = _DataFiles(folder, manifest, process, reuse, progress), _chunks(snapshot)
     bundles = reuse.bundles(chunks, file_bytes) if reuse else ([chunk] for chunk in chunks)
     limits.run(((sum(x.share.leaf.chunk_bytes for x in each), each) for each in bundles), files.store)
-    return files.tables()
+    return files.tables(), finite.worst(files.flaws)
 
 
 def _chunks(snapshot: Snapshot) -> Iterator[Chunk]:
@@ -59,6 +67,7 @@ class _DataFiles:
         trees = [name for name, item in manifest.items.items() if item.has_leaves]
         self._numberings = {name: Numbering(x for x in manifest.leaves if x.item == name) for name in trees}
         self._rows: dict[str, list[Row]] = {name: [] for name in trees}
+        self.flaws: set[tuple[str, Flaw]] = set()
 
     def tables(self) -> dict[str, ChunkTable]:
         return {name: ChunkTable.of(rows) for name, rows in self._rows.items()}
@@ -79,6 +88,7 @@ class _DataFiles:
             return bundle
         taken, left = self._reuse.take(bundle)
         for chunk, row in taken:
+            self._values(chunk)
             self._rows[chunk.share.leaf.item].append(row._replace(chunk=self._number(chunk)))
         self._progress.advance()
         return left
@@ -89,7 +99,7 @@ class _DataFiles:
         def parts() -> Iterator[memoryview]:
             offset = 0
             for chunk in chunks:
-                stored = zarr.encode(chunk.share.chunk(chunk.at), self._manifest.compressed)
+                stored = zarr.encode(self._values(chunk), self._manifest.compressed)
                 length = len(stored.body) + len(stored.tail)
                 place = (self._number(chunk), stored.checksum, file, offset, length)
                 self._rows[item].append(Row(*place, chunk.digest, chunk.changed, origin))
@@ -98,6 +108,14 @@ class _DataFiles:
                 self._progress.advance()
 
         (self._folder / item / name).create(parts())
+
+    def _values(self, chunk: Chunk) -> np.ndarray:
+        """Notes their flaws. That brings them into the CPU's cache, from where they are then checksummed."""
+        leaf = chunk.share.leaf
+        values = raw_bytes(chunk.share.chunk(chunk.at)).view(leaf.numpy_dtype)
+        if flaw := finite.flaw_in(values):
+            self.flaws.add((leaf.label, flaw))
+        return values
 
     def _number(self, chunk: Chunk) -> int:
         return self._numberings[chunk.share.leaf.item].of(chunk.share.leaf, chunk.at)

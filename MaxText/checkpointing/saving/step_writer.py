@@ -23,7 +23,9 @@ from ...runtime.errors import (
 from ...runtime.gc_pause import gc_paused
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, SetUpError
+from ..arrays import finite
 from ..arrays.checksums import checksum
+from ..arrays.finite import Flaw
 from ..directory.commit import Commit, Guard
 from ..format import chunk_table, iterator_state, ocdbt_writer, orbax_metadata, zarr
 from ..format import manifest as manifests
@@ -48,6 +50,7 @@ class Receipt(TypedDict):
     """The checksums of its other files, by path."""
     positions: dict[str, str]
     """Its entry in each iterator's index."""
+    not_finite: dict[str, Flaw]
 
 
 def write_step(
@@ -134,11 +137,12 @@ def write_share(
     positions = draft.items.positions
     files = {f"{item}/{name}": data for item, own in positions.items() for name, data in own.files.items()}
     with _explaining(folder):
-        tables = write_chunks(folder, draft.manifest, draft.snapshot, options, progress, rank, donors)
+        tables, flaws = write_chunks(folder, draft.manifest, draft.snapshot, options, progress, rank, donors)
     return Receipt(
         tables={item: base64.b64encode(table.encode()).decode() for item, table in tables.items()},
         files=write_files(folder, files, progress),
         positions={item: own.entry for item, own in positions.items()},
+        not_finite=flaws,
     )
 
 
@@ -180,7 +184,8 @@ def write_metadata(
     if not is_part:
         checksums |= _finalize_self_saving(folder, draft, progress)
         files |= {path: x for path, x in orbax_metadata.step_files(manifest).items() if path not in checksums}
-    manifest = dataclasses.replace(manifest, files=checksums | _checksums(files))
+    flaws = finite.worst(flaw for receipt in receipts for flaw in receipt["not_finite"].items())
+    manifest = dataclasses.replace(manifest, files=checksums | _checksums(files), not_finite=flaws)
     if not is_part:
         copies = {f"{x}/{manifests.TREE_FILE}": manifest.narrowed(x).encode() for x in draft.items.trees}
         manifest, files = (

@@ -17,7 +17,7 @@ from ..directory.launches.lease import Launch, Lease
 from ..directory.listing import State, StepFolder, StepNames
 from ..directory.step_info import StepInfo
 from ..format.native import read_manifest
-from . import preflight
+from . import last_finite, preflight
 from .conventions import Conventions
 from .retention import Candidate, Keep
 
@@ -103,6 +103,9 @@ class Keeper:
             known |= {x.location.name: x for x in found if self._conventions.any_order or x.step < saved}
         steps = listing.committed(known.values())
         kept = keep([Candidate(x.step, x.ours, functools.partial(info, x.step)) for x in steps.values()])
+        folders = {step: folder.location for step, folder in steps.items()}
+        if (finite := last_finite.step_to_keep(folders, steps.keys() - set(kept))) is not None:
+            kept = {*kept, finite}
         doomed = [
             x for x in steps.values() if x.ours and x.step not in kept and x.location not in self._spared
         ]

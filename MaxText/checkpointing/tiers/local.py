@@ -9,8 +9,9 @@ import base64
 import contextlib
 import dataclasses
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -22,13 +23,16 @@ from ...runtime.log import format_bytes, logger
 from ...runtime.mesh import process_slices
 from ...runtime.progress import Progress
 from ...runtime.storage import Location, locate
+from ..arrays import finite
 from ..arrays.checksums import checksum
+from ..arrays.finite import Flaws
 from ..arrays.tiling import Group, is_global, placement, whole
 from ..arrays.tree import FlatTrees
 from ..format import iterator_state
 from ..format.checkpoint import Checkpoint
 from ..format.manifest import FILE as MANIFEST_FILE
 from ..format.manifest import Manifest
+from ..format.native import read_manifest
 from ..options import Options
 from ..restoring.step_reader import Request
 from ..saving.draft import Draft
@@ -63,6 +67,8 @@ class LocalTier(Tier):
         """The newest step that is whole. It stays until a newer one is whole on all hosts."""
         self._seen_by: dict[str, list[int]] = {}
         self._earlier_launches: set[str] | None = None
+        self._flaws: dict[Offer, Flaws] = {}
+        """Of the steps that stay: `complete`, and the last finite one if that is another."""
 
     def is_due(self, step: int) -> bool:
         return step % self._options.local_checkpoint_period == 0
@@ -90,11 +96,13 @@ class LocalTier(Tier):
         draft, entries = self._agree(channel, phase, draft)
         spare_files = self._share_large_positions(channel, phase, draft, entries)
 
-        def write(progress: Progress) -> str | None:
+        def write(progress: Progress) -> Flaws | str:
             try:
                 source, donors = self._donors(new)
-                self._prune(self.complete, new, source)
+                self._prune(new, source)
                 part.remove()
+                for folder in (self.location, part):  # /dev/shm and /tmp are open to every user
+                    os.makedirs(folder.path, mode=0o700, exist_ok=True)
                 receipt = write_share(part, draft, self._options, progress, rank=0, donors=donors)
                 receipt["files"] |= write_files(part, spare_files, progress)
                 write_metadata(part, draft, [receipt], entries, progress, is_part=True)
@@ -102,12 +110,17 @@ class LocalTier(Tier):
                 with contextlib.suppress(OSError):
                     part.remove()
                 return str(explain(error))
-            return None
+            return receipt["not_finite"]
 
-        if problem := channel.run(phase, write, _first_problem):
+        outcome = channel.run(phase, write, _problem_or_flaws)
+        if isinstance(outcome, str):
             if channel.is_leader:
-                logger.warning("Step %d was not saved locally on %s", new.step, problem)
+                logger.warning("Step %d was not saved locally on %s", new.step, outcome)
             return False
+        held = {offer.step: offer for offer in sorted(self._flaws) if offer.step < new.step}
+        flaws = {step: self._flaws[offer] for step, offer in held.items()} | {new.step: outcome}
+        spared = finite.last_finite(held, [new.step], flaws.__getitem__)
+        self._flaws = {new: outcome} | ({} if spared is None else {held[spared]: flaws[spared]})
         self.complete = new
         return True
 
@@ -121,17 +134,28 @@ class LocalTier(Tier):
         return source, Donors(self.location / mine[source] if source else None)
 
     def tidy(self, channel: Channel) -> None:
-        channel.run("deleting old local steps", lambda _: self._prune(self.complete))
+        channel.run("deleting old local steps", lambda _: self._prune())
 
     def _learn_earlier_launches(self, channel: Channel) -> None:
         """Only their parts are ever removed: a launch that comes after this one may use the same disks."""
-        if self._earlier_launches is None:
-            found: set[str] = set()
-            channel.run(
-                "looking for local checkpoints", lambda _: found.update(x.key for x in self._parts().values())
-            )
-            channel.lead("recording this launch", lambda _: self._durable.check_lease())
-            self._earlier_launches = found
+        if self._earlier_launches is not None:
+            return
+        found: set[str] = set()
+
+        def look(progress: Progress) -> Sequence[tuple[Offer, Flaws]]:
+            parts, usable = self._parts(), []
+            found.update(offer.key for offer in parts.values())
+            for name, offer in parts.items():
+                if self.complete and offer.step <= self.complete.step and name in self._seen_by:
+                    with contextlib.suppress(CheckpointError):
+                        usable.append((offer, read_manifest(self.location / name).not_finite or {}))
+            return usable
+
+        for offer, flaws in channel.run("looking for local checkpoints", look, lambda votes: sum(votes, [])):  # noqa: RUF017
+            offer = Offer(*offer)
+            self._flaws[offer] = finite.worst([*self._flaws.get(offer, {}).items(), *flaws.items()])
+        channel.lead("recording this launch", lambda _: self._durable.check_lease())
+        self._earlier_launches = found
 
     def _agree(self, channel: Channel, phase: str, draft: Draft) -> tuple[Draft, dict[str, list[str]]]:
         """Any host may be the one that is lost, so every part holds process 0's metrics, metadata and files,
@@ -187,7 +211,7 @@ class LocalTier(Tier):
     def _prune(self, *keep: Offer | None) -> None:
         removable = {*(self._earlier_launches or ()), self._durable.launch_id}
         for name, found in self._parts().items():
-            if found not in keep and found.key in removable:
+            if found not in (*keep, *self._flaws) and found.key in removable:
                 with contextlib.suppress(OSError):  # a process that shares the folder may be at it too
                     (self.location / name).remove()
 
@@ -277,6 +301,7 @@ def _require_few_bytes(files: dict[str, bytes]) -> None:
         )
 
 
-def _first_problem(votes: list[str | None]) -> str | None:
-    failed = [process for process, problem in enumerate(votes) if problem]
-    return f"{name_processes(failed)}: {votes[failed[0]]}" if failed else None
+def _problem_or_flaws(votes: list[Any]) -> Flaws | str:
+    if failed := [process for process, vote in enumerate(votes) if isinstance(vote, str)]:
+        return f"{name_processes(failed)}: {votes[failed[0]]}"
+    return finite.worst(flaw for vote in votes for flaw in vote.items())

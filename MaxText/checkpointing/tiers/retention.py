@@ -1,4 +1,4 @@
-"""Which steps to keep. No I/O: a rule is a function from the steps to those of them that stay."""
+"""Which steps to keep. A rule is a function from the steps to those of them that stay, with no I/O."""
 
 import functools
 import math

@@ -18,11 +18,20 @@ from MaxText.checkpointing.directory import commit, listing
 from MaxText.runtime.bounded_io import for_each
 from MaxText.runtime.progress import Progress
 from MaxText.runtime.storage import locate
-from tests.support.states import Position, assert_same, contents, files_in, manager, noise, restore, save
+from tests.support.states import (
+    Position,
+    assert_same,
+    contents,
+    files_in,
+    finite_noise,
+    manager,
+    restore,
+    save,
+)
 
 
 def state_at(step, size=2000):
-    return {"w": noise((size,), seed=step)}
+    return {"w": finite_noise((size,), seed=step)}
 
 
 BUCKETS = [pytest.param(name, marks=pytest.mark.slow) for name in ("bucket", "s3_bucket")]

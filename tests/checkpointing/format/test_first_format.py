@@ -41,7 +41,7 @@ def test_the_first_format_still_opens():
 
 
 def test_a_run_goes_on_from_its_local_step_and_then_holds_both_formats(tmp_path, tiers):
-    for start, version in [(12, 1), (21, 2)]:
+    for start, version in [(12, 1), (21, 3)]:
         with manager(tmp_path / "run", checkpoint_keep_best=1, **tiers) as saver:
             restored = saver.restore(state_at(0), position := Position())
             assert (restored.step, position.state) == (start, {"at": start})

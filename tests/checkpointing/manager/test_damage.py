@@ -195,9 +195,9 @@ def test_a_model_that_does_not_fit_and_a_newer_format_set_nothing_aside(tmp_path
     with pytest.raises(checkpointing.MismatchError):
         restore(tmp_path, {"other": 1})
     file = tmp_path / "3/_MANIFEST.json"
-    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 3}))
+    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 4}))
     with pytest.raises(
-        checkpointing.UsageError, match="has format version 3, and this release reads up to version 2"
+        checkpointing.UsageError, match="has format version 4, and this release reads up to version 3"
     ):
         restore(tmp_path, state_at(0))
     assert not (tmp_path / "set_aside").exists()

@@ -210,7 +210,7 @@ def test_the_manifest_says_where_a_step_came_from(tmp_path):
     first, second = (json.loads((tmp_path / f"{step}/_MANIFEST.json").read_text()) for step in (1, 2))
     assert first["run_id"] == second["run_id"]
     assert first["launch_id"] != second["launch_id"]
-    assert (first["resumed_from"], second["resumed_from"], second["format_version"]) == (None, 1, 2)
+    assert (first["resumed_from"], second["resumed_from"], second["format_version"]) == (None, 1, 3)
     assert (second["metrics"], second["metadata"]) == ({"loss": 1.5}, {"out": "/a", "rate": 0.5})
     assert (second["config"], second["mesh"], second["versions"]["jax"]) == (
         {"steps": 9},

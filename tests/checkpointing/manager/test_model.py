@@ -25,14 +25,14 @@ from hypothesis.stateful import (
 from MaxText import checkpointing
 from MaxText.checkpointing import DamageError, SupersededError, UsageError
 from MaxText.runtime.storage import DiskLocation
-from tests.support.states import Position, assert_same, damage_value, manager, noise, save
+from tests.support.states import Position, assert_same, damage_value, finite_noise, manager, save
 
 KEEP, KEEP_PERIOD, PERIOD = 2, 6, 2
 
 
 def state_of(serial):
     """No two saves have one serial number."""
-    return {"w": noise((32,), seed=serial), "serial": serial}
+    return {"w": finite_noise((32,), seed=serial), "serial": serial}
 
 
 @dataclasses.dataclass

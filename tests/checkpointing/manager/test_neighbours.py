@@ -1,5 +1,6 @@
 """A manager shares its process with other people's code: callbacks, signals, threads and forks."""
 
+import concurrent.futures
 import gc
 import os
 import signal
@@ -40,16 +41,29 @@ def test_sigterm_counts_after_the_program_has_gone_back_to_an_earlier_step(tmp_p
         assert saver.reached_preemption(11)
 
 
-def test_a_program_that_never_asks_saves_once_for_each_sigterm(tmp_path, caplog):
+def test_a_program_that_never_asks_leaves_with_75_after_the_save(tmp_path, caplog):
     with manager(tmp_path, checkpoint_period=0) as saver:
-        for step in range(1, 10):
-            if step in (3, 7):
-                caplog.clear()
-                os.kill(os.getpid(), signal.SIGTERM)
-                eventually(lambda: "Received SIGTERM" in caplog.text)
-            saver.save(step, STATE)
-    assert saver.all_steps() == [3, 7]
-    assert "does not ask reached_preemption()" in caplog.text
+        saver.save(2, STATE)
+        os.kill(os.getpid(), signal.SIGTERM)
+        eventually(lambda: "Received SIGTERM" in caplog.text)
+        assert saver.save(3, STATE)
+        with pytest.raises(SystemExit, match="75"):
+            saver.save(4, STATE)
+    assert saver.all_steps() == [3]
+
+
+@pytest.mark.parametrize("call", ["wait_until_finished", "close", "save"])
+def test_a_failed_save_reaches_each_thread_once(tmp_path, call):
+    def unreadable():
+        raise OSError("the tape has snapped")
+
+    with manager(tmp_path) as saver, concurrent.futures.ThreadPoolExecutor(1) as other:
+        saver.save(0, {"w": Deferred((1,), np.float32, unreadable)})
+        assert "snapped" in str(other.submit(saver.wait_until_finished).exception())
+        with pytest.raises(StorageError, match="snapped"):
+            getattr(saver, call)(*(1, STATE) * (call == "save"))
+        saver.wait_until_finished()
+        other.submit(saver.wait_until_finished).result()
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])

@@ -15,13 +15,13 @@ from MaxText import checkpointing
 from MaxText.checkpointing import Options
 from MaxText.checkpointing.orbax import Checkpointer, CheckpointManager, load
 from tests.checkpointing.orbax.both import names_in
-from tests.support.states import assert_same, damage_value, flip_bit, noise
+from tests.support.states import assert_same, damage_value, finite_noise, flip_bit
 
 TARGET = {"w": jnp.zeros(256)}
 
 
 def tree(step):
-    return {"w": jnp.asarray(noise((256,), seed=step))}
+    return {"w": jnp.asarray(finite_noise((256,), seed=step))}
 
 
 def save(folder, steps, library=CheckpointManager, **options):

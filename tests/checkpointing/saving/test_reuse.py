@@ -22,6 +22,7 @@ from tests.support.states import (
     bytes_written,
     damage_value,
     files_in,
+    finite_noise,
     manager,
     mesh_of,
     noise,
@@ -37,7 +38,7 @@ REUSE = {"checkpoint_reuse_unchanged": True, "async_checkpointing": False}
 def state_at(step):
     """Each frozen array has a small one beside it that trains."""
     layers = enumerate(FROZEN)
-    return {f"layer{n}": {"base": base, "lora": noise((1000,), seed=(step, n))} for n, base in layers}
+    return {f"layer{n}": {"base": base, "lora": finite_noise((1000,), seed=(step, n))} for n, base in layers}
 
 
 def shares_written(folder, steps, state_at=state_at, written=bytes_written, **options):
@@ -248,7 +249,7 @@ scenarios = Scenarios()
 def each_host_reuses_its_own_files_and_another_mesh_starts_anew(folder):
     def spread(mesh, *spec):
         def state(step):
-            return {"base": place(base, mesh, *spec), "lora": place(noise((2500,), seed=step), mesh)}
+            return {"base": place(base, mesh, *spec), "lora": place(finite_noise((2500,), seed=step), mesh)}
 
         return state
 
@@ -262,7 +263,7 @@ def each_host_reuses_its_own_files_and_another_mesh_starts_anew(folder):
         template = {"base": abstract(base, mesh, "y"), "lora": jax.ShapeDtypeStruct((2500,), np.float32)}
         loaded = checkpointing.load(folder / str(step), template)
         assert_holds(loaded["base"], base)
-        assert_holds(loaded["lora"], noise((2500,), seed=step))
+        assert_holds(loaded["lora"], finite_noise((2500,), seed=step))
 
 
 test_on_two_hosts = pytest.mark.slow(scenarios.test(__file__, processes=2, devices=2))

@@ -17,6 +17,7 @@ from tests.support.states import (
     assert_holds,
     damage_value,
     files_in,
+    finite_noise,
     manager,
     mesh_of,
     noise,
@@ -27,7 +28,7 @@ scenario = Scenarios()
 
 
 def values_at(step):
-    return noise((64, 256), seed=step)
+    return finite_noise((64, 256), seed=step)
 
 
 def state_at(step, mesh_shape=(2, 2)):

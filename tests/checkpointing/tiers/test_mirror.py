@@ -16,6 +16,7 @@ from tests.support.states import (
     assert_holds,
     damage_value,
     files_in,
+    finite_noise,
     manager,
     mesh_of,
     noise,
@@ -35,9 +36,9 @@ def test_copies_go_to_another_slice_or_else_another_machine_or_else_another_proc
 
 def values_at(step):
     return {
-        "rows": noise((96, 256), seed=step),
+        "rows": finite_noise((96, 256), seed=step),
         "columns": noise((7, 48), jax.numpy.bfloat16, seed=step + 100),
-        "everywhere": noise((5,), seed=step + 200),
+        "everywhere": finite_noise((5,), seed=step + 200),
     }
 
 
