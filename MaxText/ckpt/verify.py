@@ -10,6 +10,8 @@ from ..runtime.log import format_bytes
 from ..runtime.storage import Location, locate
 from .output import EXIT_FOUND, count, print_json, progress_bar, say
 
+_BAD = {"damaged": "damaged", "doubtful": "in doubt"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a step, its items, or a run for all of its steps")
@@ -22,13 +24,12 @@ def run(args: argparse.Namespace) -> int:
         reports.append(report := _verify(step))
         if not args.json:
             say(*_lines(report), *(f"  {doubt}" for doubt in report["doubts"]))
-    damaged = [report for report in reports if report["state"] == "damaged"]
+    damaged = [report for report in reports if report["state"] in _BAD]
     if args.json:
         print_json({"damaged": bool(damaged), "steps": reports})
     elif len(reports) > 1:
-        say(
-            f"{len(damaged) or 'None'} of {len(reports)} steps {'is' if len(damaged) < 2 else 'are'} damaged."
-        )
+        what = " or ".join(sorted({_BAD[report["state"]] for report in damaged})) or "damaged"
+        say(f"{len(damaged) or 'None'} of {len(reports)} steps {'is' if len(damaged) < 2 else 'are'} {what}.")
     return EXIT_FOUND if damaged else 0
 
 
@@ -43,12 +44,13 @@ def _steps(path: str) -> list[Location]:
 
 def _verify(step: Location) -> dict[str, Any]:
     from ..checkpointing.directory import listing
-    from ..checkpointing.restoring.verify import Verification
+    from ..checkpointing.restoring.verify import Doubt, Verification
 
     verification = Verification(step)
     with progress_bar(f"Verifying {step}", verification.nbytes) as bar:
         damage = verification.run(bar.update)
-    state = "damaged" if damage else "good"
+    state = "doubtful" if all(isinstance(found, Doubt) for found in damage) else "damaged"
+    state = state if damage else "good"
     if damage and (not (names := step.children()) or listing.is_unfinished(step, names)):
         state, damage = "deleted", []  # by the retention of a job that is running
     return {
@@ -73,7 +75,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
             f"{path} can be read ({size}), but Orbax or MaxText wrote it, and it has no checksums to check. "
             "A changed value would go unnoticed."
         ]
-    lines, current = [f"{path} is damaged:"], None
+    lines, current = [f"{path} is {_BAD[report['state']]}:"], None
     for found in report["damage"]:
         file, leaf, problem = found["file"], found["leaf"], found["problem"]
         if file and leaf and file != current:

@@ -88,9 +88,9 @@ def plan_average(sources: Sequence[str], out: Location, dtype: str | None = None
 
     origin = {"average_of": [str(stored.location) for stored in steps]}
     manifest = _derived(manifests[-1], list(held[-1].values()), out, origin)
-    return _rewrite(
-        dataclasses.replace(manifest, metrics=None, time=time.time()), read, steps[-1], out, dtype
-    )
+    doubts = sorted({doubt for each in manifests for doubt in each.doubts})
+    manifest = dataclasses.replace(manifest, metrics=None, time=time.time(), doubts=doubts)
+    return _rewrite(manifest, read, steps[-1], out, dtype)
 
 
 def _manifest_of(stored: Checkpoint) -> Manifest:
@@ -101,7 +101,7 @@ def _manifest_of(stored: Checkpoint) -> Manifest:
             x for name, item in stored.items.items() if item.has_leaves for x in stored.tree(name).values()
         ]
         info = step_info.read_info(stored.location) if _is_step(stored) else step_info.StepInfo()
-    for doubt in stored.doubts():
+    for doubt in (doubts := stored.doubts()):
         logger.warning("%s: %s", stored.location, doubt)
     if own := stored.manifest:
         kept = ("step", "time", "run_id", "launch_id", "resumed_from", "metadata", "config", "layout", "mesh")
@@ -115,7 +115,7 @@ def _manifest_of(stored: Checkpoint) -> Manifest:
             "metadata": _custom_metadata(stored),
             "layout": "orbax" if stored.has_orbax_layout else "native",
         }
-    return Manifest(**facts, metrics=info.metrics, items=dict(stored.items), leaves=leaves)
+    return Manifest(**facts, metrics=info.metrics, doubts=doubts, items=dict(stored.items), leaves=leaves)
 
 
 def _is_step(stored: Checkpoint) -> bool:

@@ -55,6 +55,7 @@ _FIELDS = {  # the name in the file: the attribute
     "versions": "versions",
     "use_ocdbt": "use_ocdbt",
     "compressed": "compressed",
+    "doubts": "doubts",
     "files": "files",
     "chunk_files": "chunk_files",
     "not_finite": "not_finite",
@@ -104,6 +105,8 @@ class Manifest:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     use_ocdbt: bool = True
     compressed: bool = False
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    """Those of the steps that this is a copy or an average of. Its own checksums do not settle them."""
     files: dict[str, int] = dataclasses.field(default_factory=dict)
     """The CRC-32C of every file that holds no chunks, by its path in the step."""
     chunk_files: dict[str, int] = dataclasses.field(default_factory=dict)

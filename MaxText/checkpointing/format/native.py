@@ -89,8 +89,10 @@ class ManifestCheckpoint(Checkpoint):
 
     def doubts(self) -> list[str]:
         if self.manifest.format_version == 1 and self.manifest.use_ocdbt:
-            return ["Format 1 cannot tell if two data files of the same size have changed places."]
-        return []
+            sizes = [size for path, size in self.location.files().items() if "d" in path.split("/")[:-1]]
+            if len(set(sizes)) < len(sizes):
+                return ["Format 1 cannot tell if two data files of the same size have changed places."]
+        return self.manifest.doubts
 
 
 class NativeCheckpoint(ManifestCheckpoint):

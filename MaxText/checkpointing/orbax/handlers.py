@@ -20,7 +20,7 @@ from ..format.checkpoint import Checkpoint
 from ..format.manifest import Item, ItemKind
 from ..restoring.step_reader import SelfLoading
 from ..saving.items import Declared
-from . import internals
+from . import internals, trees
 
 
 def name_of(handler: Any) -> str:
@@ -37,7 +37,8 @@ def is_grains_position(value: Any) -> bool:
 class Checked:
     """A tree that Orbax's own handler is to read, since only that can do what the arguments ask.
 
-    Orbax does not know our checksums, so the processes first check the tree between them.
+    Orbax does not know our checksums, and reads an old step's lost chunks as zeros. So the processes first
+    check the tree between them.
     """
 
     loader: SelfLoading
@@ -45,7 +46,7 @@ class Checked:
     item: str
 
     def load_from(self, folder: Location) -> Any:
-        if self.source.manifest and self.source.items[self.item].has_leaves:
+        if trees.is_readable(self.source, self.item):
             arrays = [leaf for leaf in self.source.tree(self.item).values() if leaf.has_chunks]
             chunks = [(leaf, index) for leaf in arrays for index in indices(leaf.chunk_grid)]
             share = chunks[jax.process_index() :: jax.process_count()]

@@ -22,6 +22,7 @@ from ..format.native import NativeCheckpoint
 from ..format.ocdbt_reader import OcdbtIndex
 from ..format.range_reader import Span, Wanted, fetch, read_small_file
 from ..format.stock.checkpoint import StockCheckpoint
+from ..format.stock.tree import AbsentChunkError
 
 _MEMORY = 128 * 2**20
 
@@ -34,12 +35,17 @@ class Damage:
     problem: str
 
 
+class Doubt(Damage):
+    """What may or may not be damage. A restore refuses it too."""
+
+
 class Verification:
     """Of the step in `location`. Storage that fails raises `StorageError`, and is never called damage."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
         self._found: list[Damage] = []
+        self._absent: dict[str, Damage] = {}
         self._stored: Checkpoint = self._open()
         self.arrays = [leaf for leaf in self._leaves() if leaf.has_chunks]
         self.nbytes = sum(leaf.nbytes for leaf in self.arrays)
@@ -69,7 +75,7 @@ class Verification:
             bad += filter(None, for_each(self.arrays, functools.partial(self._check_header, stored)))
         elif not found and (problem := _problem(stored.data_states)):
             found.append(Damage(manifest.ITERATOR, None, problem))
-        return found + _by_file(bad)
+        return [*found, *_by_file(bad), *self._absent.values()]
 
     def _check_chunks(self, stored: Checkpoint, on_progress: Callable[[int], None]) -> list[Damage]:
         bad: list[Damage] = []
@@ -79,10 +85,16 @@ class Verification:
                 yield from ((leaf.chunk_bytes, (leaf, index)) for index in indices(leaf.chunk_grid))
 
         def check(batch: list[ChunkId]) -> None:
-            if _problem(stored.read_chunks, batch):  # which names only the first
+            try:
+                stored.read_chunks(batch)
+            except (DamageError, AbsentChunkError):  # which names only the first
                 for leaf, index in batch:
-                    if problem := _problem(stored.read_chunks, [(leaf, index)]):
-                        bad.append(Damage(self._file_of_chunk(stored, leaf, index), leaf.label, problem))
+                    try:
+                        stored.read_chunk(leaf, index)
+                    except DamageError as error:
+                        bad.append(Damage(self._file_of_chunk(stored, leaf, index), leaf.label, str(error)))
+                    except AbsentChunkError as error:
+                        self._absent[leaf.item] = Doubt(None, None, str(error))
             on_progress(sum(leaf.nbytes // math.prod(leaf.chunk_grid) for leaf, _ in batch))
 
         BoundedIO("verifying", _MEMORY, min(8, os.cpu_count() or 1)).run(chunks(), check)

@@ -1,7 +1,6 @@
 """Runs that earlier releases of Orbax and Flax wrote. tests/fixtures/old_runs/write.py made them."""
 
 import json
-import logging
 import pathlib
 import shutil
 
@@ -16,7 +15,6 @@ from flax import serialization
 from MaxText import checkpointing
 from MaxText.checkpointing import orbax
 from MaxText.checkpointing.restoring.verify import Verification
-from MaxText.ckpt import __main__ as tool
 from MaxText.runtime.storage import locate
 from tests.fixtures.old_runs import write
 from tests.support.states import assert_same, contents, files_in, manager, restore
@@ -89,18 +87,6 @@ def test_flaxs_file_keeps_every_kind_of_leaf_and_arrays_that_it_has_split(tmp_pa
     assert_same(list(restored["plain"].values()), state["plain"][:1] + state["plain"][2:])
 
 
-def test_a_chunk_that_may_be_lost_or_may_be_zeros_is_said_to_be_so(tmp_path, capsys, caplog):
-    copy(WITHOUT_INDEX, tmp_path)
-    assert tool.main(["verify", str(tmp_path)]) == 0
-    assert "zeros" not in capsys.readouterr().out
-    (tmp_path / "model_000100/state/params.w/1.0").unlink()
-    tool.main(["verify", str(tmp_path)])
-    assert "Chunks are absent from params/w, and read as zeros" in capsys.readouterr().out
-    with caplog.at_level(logging.WARNING):
-        assert not restore(tmp_path, blank("")).state["params"]["w"][2:].any()
-    assert "cannot be told from those" in caplog.text + capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("run", "file"),
     [("orbax-0.4.3/default", "100/default/checkpoint"), ("orbax-0.6.4/flax_file", "checkpoint_100")],
@@ -171,7 +157,5 @@ def test_an_old_run_that_was_copied_into_a_bucket_is_resumed(any_bucket, run):
 def test_a_step_in_a_bucket_with_no_marker_and_absent_chunks_stops_the_launch(bucket):
     step = locate(copy(WITHOUT_INDEX, bucket)) / "model_000100"
     (step / "state/params.w/1.0").remove_file()
-    with pytest.raises(checkpointing.UsageError, match=r"model_000100 has no commit_success.txt.*params/w"):
+    with pytest.raises(checkpointing.DamageError, match="params/w"):
         restore(bucket, blank(""))
-    (step / "commit_success.txt").write_bytes(b"")
-    assert restore(bucket, blank("")).step == 100

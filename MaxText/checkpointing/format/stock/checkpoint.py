@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....runtime.bounded_io import for_each
-from ....runtime.errors import DamageError, UsageError
+from ....runtime.errors import DamageError
 from ....runtime.progress import Progress
 from ....runtime.storage import Location
 from ...arrays.tiling import Index
@@ -58,23 +58,8 @@ class StockCheckpoint(Checkpoint):
     def _tree(self, item: str) -> StockTree:
         with self._opening:
             if item not in self._trees:
-                self._trees[item] = self._finished(StockTree(self.folder(item), item), self.folder(item))
+                self._trees[item] = StockTree(self.folder(item), item)
         return self._trees[item]
-
-    def _finished(self, tree: StockTree, folder: Location) -> StockTree:
-        """In a bucket Orbax writes a step in place, and then a marker. Older releases leave none on a disk,
-        so a step without one is either a copy from there, or a save that was cut short."""
-        if folder.capabilities.file_system:
-            return tree
-        signs = [
-            place / name for place in (folder, folder.parent) for name in (orbax.MARKER, orbax.STEP_METADATA)
-        ]
-        if not any(for_each(signs, lambda sign: sign.exists())) and (gaps := tree.absent_chunks(False)):
-            raise UsageError(
-                f"{self.location} has no {orbax.MARKER}, so its save may have been cut short. {gaps} If you "
-                "know that it is whole, put an empty file of that name into it; if not, move it away."
-            )
-        return tree
 
     def read_chunks(
         self, chunks: Sequence[ChunkId], places: Mapping[int, np.ndarray] = {}
@@ -117,7 +102,7 @@ class StockCheckpoint(Checkpoint):
         return not (marker.exists() and marker.read_bytes() == orbax.MARKER_TEXT)
 
     def doubts(self) -> list[str]:
-        return [doubt for tree in self._trees.values() if (doubt := tree.absent_chunks())]
+        return [doubt for tree in self._trees.values() for doubt in tree.doubts()]
 
 
 def _handlers(step: Location) -> dict[str, str]:

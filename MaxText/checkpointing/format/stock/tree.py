@@ -9,7 +9,7 @@ from typing import Any
 
 from ....runtime import tensorstores
 from ....runtime.bounded_io import for_each
-from ....runtime.errors import DamageError
+from ....runtime.errors import DamageError, UsageError
 from ....runtime.storage import Location
 from ...arrays.tiling import Index, box_of, indices
 from ...arrays.tree import Kind, Leaf, name_problems
@@ -23,6 +23,12 @@ from . import old_layouts
 from .old_layouts import LayoutError
 
 _EMPTY_TYPES = ("None", "Dict", "List", "Tuple", "NamedTuple")
+ZEROS_MARKER = "absent_chunks_are_zeros"
+"""The file with which a user says so of a tree."""
+
+
+class AbsentChunkError(UsageError):
+    """An absent chunk may be lost or may have been all zeros, so the step is not known to be damaged."""
 
 
 class StockTree:
@@ -41,14 +47,22 @@ class StockTree:
                 raise LayoutError(folder, problems[0])
             stated, self._use_zarr3 = metadata.get("use_ocdbt"), metadata.get("use_zarr3")
             self._use_ocdbt = ocdbt_writer.MANIFEST in self._names if stated is None else stated
-            self._omits_zeros = not metadata.get("store_array_data_equal_to_fill_value")
-            self._arrays = self._open_arrays(self._beside(leaves))
+            self._arrays = self._open_arrays(self._beside(leaves), fill=False)
+            # By default TensorStore leaves out a chunk that equals the fill value, if there is one.
+            stores_all = metadata.get("store_array_data_equal_to_fill_value")
+            sparse = [
+                x
+                for x in self._beside(leaves)
+                if not stores_all and self._arrays[x.name].fill_value is not None
+            ]
+            self._arrays |= self._open_arrays(sparse, fill=True)
             leaves = self._complete(leaves)
         for leaf in beyond_limits(leaves):
             raise LayoutError(
                 folder, f"{leaf.path} is {leaf.type_name} in chunks of {list(leaf.chunk_shape)}"
             )
         self.leaves = {leaf.name: leaf for leaf in leaves}
+        self._gaps = self._with_absent_chunks([self.leaves[leaf.name] for leaf in sparse])
 
     def _described(self, metadata: Any) -> list[Leaf]:
         """The leaves as far as _METADATA describes them. Those that it skips are in the msgpack file."""
@@ -96,6 +110,11 @@ class StockTree:
     def chunk(self, leaf: Leaf, index: Index) -> Any:
         import tensorstore
 
+        if leaf.name in self._gaps and ZEROS_MARKER not in self._names:
+            raise AbsentChunkError(
+                f"{self._absence()} Get the missing files back. Or, to read those chunks as zeros, create "
+                f"the empty file {self._folder / ZEROS_MARKER}"
+            )
         box = box_of(leaf.shape, leaf.chunk_shape, index)
         if leaf.name in self._packed:
             return tensorstore.array(self._packed[leaf.name][(*box, ...)])
@@ -134,27 +153,39 @@ class StockTree:
                 reading(str(self._folder), lambda: for_each(self._folder.files(), attempt))
             self._is_readable = True
 
-    def absent_chunks(self, is_finished: bool = True) -> str | None:
-        """Old releases of Orbax need not store a chunk that is all zeros.
+    def doubts(self) -> list[str]:
+        if not (self._gaps and ZEROS_MARKER in self._names):
+            return []
+        return [f"{self._absence()} They are read as zeros, as {ZEROS_MARKER} asks."]
 
-        An OCDBT index that `is_finished` at least loses no key.
-        """
-        arrays = self._beside(self.leaves.values())
-        if not (arrays and self._omits_zeros) or (self._use_ocdbt and is_finished):
-            return None
-        is_present = self._index_has() if self._use_ocdbt else self._folder.files().__contains__
-        gaps = [
-            x.label
-            for x in arrays
-            if not all(is_present(self.chunk_key(x, at)) for at in indices(x.chunk_grid))
-        ]
-        if not gaps:
-            return None
+    def _absence(self) -> str:
+        labels = list(self._gaps.values())
+        more = f" and {len(labels) - 5} more" * (len(labels) > 5)
         return (
-            f"Chunks are absent from {', '.join(gaps[:5])}{f' and {len(gaps) - 5} more' * (len(gaps) > 5)}, "
-            "and read as zeros. The Orbax that wrote this could leave out chunks of zeros, so one that was "
-            "lost cannot be told from those."
+            f"Chunks are absent from {', '.join(labels[:5])}{more}. The Orbax that wrote this left out "
+            "chunks of zeros, so one that was lost cannot be told from those."
         )
+
+    def _with_absent_chunks(self, leaves: list[Leaf]) -> dict[str, str]:
+        """Their labels, by name. A finished OCDBT index has checksums, so what it lacks was never written."""
+        if not leaves or (self._use_ocdbt and self._is_finished()):
+            return {}
+        is_present = self._index_has() if self._use_ocdbt else self._folder.files().__contains__
+
+        def is_whole(leaf: Leaf) -> bool:  # zarr3 may keep several chunks in one file
+            files = dataclasses.replace(
+                leaf, chunk_shape=self._arrays[leaf.name].chunk_layout.write_chunk.shape or ()
+            )
+            return all(is_present(self.chunk_key(leaf, index)) for index in indices(files.chunk_grid))
+
+        return {leaf.name: leaf.label for leaf in leaves if not is_whole(leaf)}
+
+    def _is_finished(self) -> bool:
+        """In a bucket Orbax writes a step in place, and then a marker. Older releases leave none on a disk,
+        so a step without one is either a copy from there, or a save that was cut short."""
+        places = (self._folder, self._folder.parent)
+        signs = (place / name for place in places for name in (orbax.MARKER, orbax.STEP_METADATA))
+        return self._folder.capabilities.file_system or any(sign.exists() for sign in signs)
 
     def _index_has(self) -> Callable[[str], bool]:
         index = OcdbtIndex(self._folder, lambda: read_small_file(self._folder, ocdbt_writer.MANIFEST, bytes))
@@ -165,7 +196,7 @@ class StockTree:
             return {}
         return read_small_file(self._folder, path, parse)
 
-    def _open_arrays(self, leaves: list[Leaf]) -> dict[str, Any]:
+    def _open_arrays(self, leaves: list[Leaf], fill: bool) -> dict[str, Any]:
         import tensorstore
 
         if not leaves:
@@ -178,7 +209,7 @@ class StockTree:
         )
         spec = {
             "driver": "zarr3" if self._use_zarr3 else "zarr",
-            "fill_missing_data_reads": self._omits_zeros,  # if not, a chunk that is absent is lost
+            "fill_missing_data_reads": fill,  # if not, a chunk that is absent is lost
             "recheck_cached_data": False,  # a step does not change
             "recheck_cached_metadata": False,
         }
