@@ -8,7 +8,7 @@ ROOT = pathlib.Path(__file__).parent
 README = ROOT / "README.md"
 
 GCS = ["gcsfs>=2026.4.0"]
-S3 = ["botocore>=1.36.0"]
+S3 = ["botocore>=1.36.0", "urllib3>=1.26.0"]
 FEATURES = {
     "gcs": GCS,
     "s3": S3,
@@ -37,7 +37,7 @@ def requirements() -> list[str]:
 
 setup(
     name="maxtext-checkpointing",
-    version="0.1.0",
+    version="0.2.0",
     description="Exact, fast checkpointing for multi-host JAX, inside a MaxText-style trainer",
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",

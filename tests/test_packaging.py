@@ -1,4 +1,7 @@
+import ast
 import email
+import importlib.metadata
+import re
 import subprocess
 import sys
 import zipfile
@@ -19,7 +22,7 @@ def wheel(tmp_path_factory):
 
 
 def read_metadata(wheel, name):
-    return wheel.read(f"maxtext_checkpointing-0.1.0.dist-info/{name}").decode()
+    return wheel.read(f"maxtext_checkpointing-0.2.0.dist-info/{name}").decode()
 
 
 def test_the_wheel_holds_the_code_and_the_configs_and_nothing_else(wheel):
@@ -47,3 +50,32 @@ def test_the_wheel_declares_its_commands_and_dependencies(wheel):
     core = [requirement for requirement in requirements if "extra ==" not in requirement]
     assert len(core) == (REPOSITORY / "requirements.txt").read_text().count(">=")
     assert 'jax[tpu]; extra == "tpu"' in requirements
+
+
+def imported_modules():
+    for file in REPOSITORY.glob("MaxText/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            match node:
+                case ast.Import(names=names):
+                    yield from (alias.name for alias in names)
+                case ast.ImportFrom(module=name, level=0):
+                    yield name
+                case ast.Call(func=ast.Name(id="require"), args=[ast.Constant(value=name), *_]):
+                    yield name
+
+
+def package_name(requirement):
+    return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+
+
+def test_every_package_that_is_imported_is_declared_and_locked(wheel):
+    requirements = email.message_from_string(read_metadata(wheel, "METADATA")).get_all("Requires-Dist")
+    declared = {package_name(line) for line in requirements if 'extra == "dev"' not in line}
+    providers = importlib.metadata.packages_distributions()
+    providers |= {"google": ["protobuf"], "orbax": ["orbax-checkpoint"]}  # namespaces of many packages
+    modules = {name.partition(".")[0] for name in imported_modules()}
+    modules -= {"MaxText", *sys.stdlib_module_names, "torch"}  # which the user of `bench --torch` brings
+    assert {"jax", "etils", "pyarrow"} <= modules
+    assert {name for name in modules if not declared & set(map(package_name, providers[name]))} == set()
+    locked = re.findall(r"^([\w.-]+)==", (REPOSITORY / "requirements.lock").read_text(), re.MULTILINE)
+    assert set(map(package_name, requirements)) <= set(locked)
