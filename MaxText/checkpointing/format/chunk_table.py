@@ -10,6 +10,7 @@ from `digest` on are there only with `checkpoint_reuse_unchanged`, and no restor
 
 import io
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
@@ -132,7 +133,7 @@ class ChunkTable:
             if not 0 < zstandard.frame_content_size(data) <= 4 * MAX_FILE_BYTES:
                 raise ValueError("it claims a size that no table has")
             stream = io.BytesIO(zstandard.decompress(data))
-            stored, files = (np.lib.format.read_array(stream, allow_pickle=False) for _ in range(2))
+            stored, files = _read_array(stream), _read_array(stream)
             rows = _narrowed(stored, _WITH_REUSE if "digest" in (stored.dtype.names or ()) else _COLUMNS)
             if not (rows["file"] >= _OWN_FILE).all() or not (rows["file"] < len(files)).all():
                 raise ValueError("a row names no data file")
@@ -142,10 +143,22 @@ class ChunkTable:
             LookupError,
             TypeError,
             AttributeError,
-            MemoryError,
+            OverflowError,
+            RecursionError,
             zstandard.ZstdError,
         ) as error:
             raise DamageError(str(error)) from error
+
+
+def _read_array(stream: io.BytesIO) -> np.ndarray:
+    """NumPy's reader parses the header with `ast`, which two threads must not use at once on Python 3.11."""
+    major, _ = np.lib.format.read_magic(stream)
+    literal = stream.read(int.from_bytes(stream.read(2 if major == 1 else 4), "little")).decode()
+    for python, as_json in ("'", '"'), ("(", "["), (",)", "]"), (")", "]"), ("False", "false"), (", }", "}"):
+        literal = literal.replace(python, as_json)
+    header = json.loads(literal)
+    dtype, (count,) = np.lib.format.descr_to_dtype(header["descr"]), header["shape"]
+    return np.frombuffer(stream.read(count * dtype.itemsize), dtype, count)
 
 
 def _narrowed(rows: np.ndarray, columns: np.dtype[np.void]) -> np.ndarray:
