@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ..runtime.errors import CheckpointError, explain
 from ..runtime.log import log_to_console
@@ -37,6 +38,11 @@ _STATUSES = "Exit status: 0 fine; 1 damage, a difference or a failure; 2 somethi
 _SIGPIPE = 13  # which Windows has no name for
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It quotes the arguments.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
@@ -54,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="maxtext-ckpt", description=__doc__, epilog=_STATUSES)
+    parser = _Parser(prog="maxtext-ckpt", description=__doc__, epilog=_STATUSES)
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

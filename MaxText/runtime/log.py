@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 
 from .redaction import redact
 
@@ -43,8 +44,14 @@ def log_to_console(quiet: bool = False, timestamps: bool = False) -> None:
     for handler in (news, trouble):
         handler.setFormatter(_Formatter(timestamps))
     logger.handlers = [news, trouble]
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = lambda kind, error, trace: print_traceback(error)
     logger.propagate = False
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+def print_traceback(error: BaseException) -> None:
+    sys.stderr.write(redact("".join(traceback.format_exception(error))))
 
 
 def format_bytes(count: float) -> str:

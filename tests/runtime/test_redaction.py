@@ -1,10 +1,15 @@
+import contextlib
 import logging
+import sys
 
 import pytest
 
+from MaxText import checkpointing, pyconfig
+from MaxText.ckpt.__main__ import main
 from MaxText.runtime import errors
-from MaxText.runtime.log import logger
+from MaxText.runtime.log import log_to_console, logger
 from MaxText.runtime.redaction import redact
+from MaxText.runtime.storage import locate
 
 
 @pytest.mark.parametrize(
@@ -73,3 +78,50 @@ def test_a_programs_own_log_handler_gets_no_secret(monkeypatch):
     monkeypatch.setattr(logger, "handlers", [handler])
     logger.error("%s is 100%% down", "http://me:pw@host", exc_info=OSError("http://me:pw@host"))
     assert lines == ["http://***@host is 100% down\nOSError: http://***@host"]
+
+
+@pytest.fixture
+def console(monkeypatch, capsys):
+    """Undoes what an entry point sets."""
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+    return capsys
+
+
+def test_an_entry_point_hides_secrets_in_a_traceback_and_in_a_wrong_argument(console):
+    log_to_console()
+    sys.excepthook(ValueError, ValueError("http://me:pw@host"), None)
+    assert console.readouterr().err == "ValueError: http://***@host\n"
+    with pytest.raises(SystemExit):
+        main(["ls", "run", "hf_access_token=canary"])
+    assert "arguments: hf_access_token=***" in console.readouterr().err
+
+
+def test_flags_are_echoed_without_secrets():
+    flags = ["run_name=x", "grain_train_files=https://me:pw@host/t", "--print-config"]
+    assert '"https://***@host/t"' in pyconfig.printout(flags, {})
+    with pytest.raises(errors.UsageError, match="set twice") as refusal:
+        pyconfig.initialize(["hf_access_token=a canary", "hf_access_token=canary"], {})
+    assert "canary" not in str(refusal.value)
+
+
+def test_keys_in_a_buckets_path_are_refused():
+    with pytest.raises(errors.UsageError, match=r"s3://\*\*\*@bucket/run names no bucket"):
+        locate("s3://id:can/ary@bucket/run")
+
+
+def test_a_run_stores_no_secret_of_its_config_or_of_its_failure(tmp_path):
+    config = {"hf_access_token": "canary", "url": "http://me:canary@host", "steps": 5}
+    with (
+        contextlib.suppress(ValueError),
+        checkpointing.CheckpointManager(tmp_path, config=config) as run,
+    ):
+        run.save(0, {"w": 1})
+        raise ValueError(config["url"])
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"canary" not in stored
+    assert b"ValueError: http://***@host" in stored
+    manifest = checkpointing.open_checkpoint(tmp_path).manifest
+    assert checkpointing.config_changes(manifest.config, config | {"steps": 6}) == {"steps": (5, 6)}

@@ -1,5 +1,6 @@
 """What only s3:// has: AWS's settings, the messages for wrong ones, and files that travel in parts."""
 
+import os
 import socket
 import threading
 
@@ -54,6 +55,14 @@ def assert_refused(folder, reason):
 def test_wrong_credentials_are_named(s3_bucket, settings, variables, reason):
     settings(**variables)
     assert_refused(s3_bucket, reason)
+
+
+def test_a_password_in_the_servers_address_goes_no_further(s3_bucket, settings):
+    settings(AWS_ENDPOINT_URL=os.environ["AWS_ENDPOINT_URL"].replace("//", "//me:canary@"))
+    place = s3.parse(s3_bucket)
+    (place / "file").write_bytes(b"a")
+    assert (place / "file").read_bytes() == b"a"
+    assert "canary" not in str(place.kvstore_spec())
 
 
 def test_a_missing_bucket_is_named_and_not_created(s3_server):

@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 from ...runtime.errors import DamageError, UsageError
 from ...runtime.gc_pause import gc_paused
+from ...runtime.redaction import redact
 from ..arrays import tree
 from ..arrays.checksums import checksum
 from ..arrays.finite import Flaw
@@ -133,6 +134,7 @@ class Manifest:
             "format_version": self.format_version,
             "crc32c": _BLANK.decode(),
             **{name: getattr(self, attribute) for name, attribute in _FIELDS.items()},
+            "config": redact(self.config),
             "items": {
                 name: {"kind": item.kind, "handler": item.handler} for name, item in self.items.items()
             },

@@ -13,6 +13,7 @@ from ...runtime.errors import MismatchError, listing
 from ...runtime.gc_pause import gc_paused
 from ...runtime.log import format_bytes, logger
 from ...runtime.progress import Progress
+from ...runtime.redaction import redact
 from ...runtime.storage import Location
 from ..arrays import tree
 from ..arrays.sharding_checks import validate
@@ -304,5 +305,5 @@ def config_changes(
     Returns:
         (then, now) for each key that both have, with different values.
     """
-    stored, current = stored or {}, current or {}
+    stored, current = redact(stored or {}), redact(current or {})  # Secrets are not stored.
     return {key: (stored[key], now) for key, now in current.items() if stored.get(key, now) != now}

@@ -28,6 +28,11 @@ class BucketLocation(Location):
         path = "/".join(part for part in text.partition(":")[2].split("/") if part)
         if not path or {".", ".."} & set(path.split("/")):
             raise UsageError(f"{text} is not a place in a bucket; write {cls.scheme}://BUCKET/FOLDER.")
+        if "@" in path.partition("/")[0] or ":" in path.partition("/")[0]:
+            raise UsageError(
+                f"{text} names no bucket; write {cls.scheme}://BUCKET/FOLDER. Credentials and the server's "
+                "address come from the environment."
+            )
         return cls(path)
 
     def __str__(self) -> str:

@@ -22,6 +22,7 @@ from .. import threads
 from ..bounded_io import for_each
 from ..errors import UsageError
 from ..log import logger
+from ..redaction import redact
 from .bucket import BucketLocation
 from .location import Buffer, SetUpError
 
@@ -295,10 +296,10 @@ class S3Location(BucketLocation):
         transient = boto.ConnectionError | boto.HTTPClientError | boto.IncompleteReadError | HTTPError
         if isinstance(error, transient | boto.FlexibleChecksumError | boto.CredentialRetrievalError):
             advice = "" if _has_answered.is_set() else " Check AWS_ENDPOINT_URL and AWS_REGION."
-            return BlockingIOError(f"{self}: {str(error).rstrip('.')}.{advice}")
+            return BlockingIOError(redact(f"{self}: {str(error).rstrip('.')}.{advice}"))
         if isinstance(error, boto.BotoCoreError):
             return SetUpError(f"{self}: {error}")
-        return OSError(f"{self}: {error}")
+        return OSError(redact(f"{self}: {error}"))
 
     def _refusal(self, response: dict[str, Any]) -> Exception:
         details, reply = response["Error"], response["ResponseMetadata"]
@@ -416,9 +417,13 @@ def _new_client(region: str | None) -> Any:
     try:
         # botocore itself reads only AWS_DEFAULT_REGION.
         region = region or os.environ.get("AWS_REGION") or None
-        return botocore.session.Session().create_client("s3", region, config=config)
+        create = functools.partial(botocore.session.Session().create_client, "s3", region, config=config)
+        client = create()
+        # botocore does not send a password in the address, but it and TensorStore quote it in their errors.
+        bare = re.sub(r"//.*@", "//", client.meta.endpoint_url)
+        return client if bare == client.meta.endpoint_url else create(endpoint_url=bare)
     except (botocore.exceptions.BotoCoreError, ValueError) as error:
-        raise SetUpError(f"The AWS settings cannot be used for s3://. {error}") from error
+        raise SetUpError(f"The AWS settings cannot be used for s3://. {error}") from None
 
 
 def forget_clients() -> None:

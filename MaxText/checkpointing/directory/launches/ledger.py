@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from ....runtime import launcher
+from ....runtime.redaction import redact
 
 _MOST_ALARMS = 20
 _MOST_CAUSE_CHARACTERS = 1000
@@ -73,10 +74,10 @@ class Ledger:
         self.save_seconds += seconds
 
     def alarm(self, text: str) -> None:
-        self.alarms = [*self.alarms, text][:_MOST_ALARMS]
+        self.alarms = [*self.alarms, redact(text)][:_MOST_ALARMS]
 
     def end(self, cause: str) -> None:
         """The first cause stays."""
         global _last_end
-        self.cause = self.cause or cause[:_MOST_CAUSE_CHARACTERS]
+        self.cause = self.cause or redact(cause)[:_MOST_CAUSE_CHARACTERS]
         self.ended_at = _last_end = time.time()
