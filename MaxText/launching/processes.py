@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..runtime import lifeline, threads
+from ..runtime import clock, lifeline, threads
 from ..runtime.errors import EXIT_PREEMPTED
 from ..runtime.log import logger
 from .child import Child
@@ -77,8 +77,8 @@ class Supervisor:
 
     def sleep(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         """Waits, but not beyond a signal."""
-        deadline = time.monotonic() + seconds
-        while not (self.signals or until()) and time.monotonic() < deadline:
+        deadline = clock.now() + seconds
+        while not (self.signals or until()) and clock.now() < deadline:
             time.sleep(_GLANCE_SECONDS)
 
     def outwait_coordinator(self, seconds: float) -> None:
@@ -106,7 +106,7 @@ class Supervisor:
         """Takes children out of `running` as they end, and returns their statuses in that order."""
         statuses: list[int] = []
         deadline, process_of = float("inf"), {child: process for process, child in running.items()}
-        while running and time.monotonic() < deadline:
+        while running and clock.now() < deadline:
             try:
                 event = self._events.get(timeout=_TICK_SECONDS)
             except queue.Empty:
@@ -115,7 +115,7 @@ class Supervisor:
                 for child in running.values():
                     child.process.send_signal(event)
                 if self.signals.count(signal.SIGINT) > 1:
-                    deadline = min(deadline, time.monotonic() + self._grace.after_failure)
+                    deadline = min(deadline, clock.now() + self._grace.after_failure)
                 continue
             process, news = process_of.get(event[0]), event[1]
             if process is None:  # a standby, or one that was killed at the end of an earlier launch
@@ -127,7 +127,7 @@ class Supervisor:
             if "status" in news:
                 del running[process]
                 statuses.append(news["status"])
-                deadline = min(deadline, time.monotonic() + self._ended(process, news["status"], running))
+                deadline = min(deadline, clock.now() + self._ended(process, news["status"], running))
         return statuses
 
     def _ended(self, process: int, status: int, others: Mapping[int, Child]) -> float:

@@ -17,14 +17,13 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import jax
 
-from . import errors, private, threads
+from . import clock, errors, private, threads
 from .board import Board, ServiceBoard
 from .distributed import expected_process_count
 from .jax_settings import carrying_settings
@@ -182,7 +181,7 @@ class _Phase:
         self._me, self._count, self._timeout = channel.process, channel.process_count, channel.timeout
         self._board, self._key, self._name = channel.board, key, name
         self.progress = progress
-        self._started = time.monotonic()
+        self._started = clock.now()
         self._report, self._pulse = _Every(min(_REPORT_SECONDS, self._timeout / 3)), _Every(self._timeout / 4)
         self._pulses: dict[int, tuple[Any, float]] = {}
         self._verdict: Future[Any] = Future()
@@ -238,7 +237,7 @@ class _Phase:
         first = concurrent.futures.FIRST_COMPLETED
         while not concurrent.futures.wait({future, self._verdict}, _TICK_SECONDS, first).done:
             if pulsed := self._count > 1 and self._pulse.is_due():
-                self._board.post(f"{self._key}/pulses/{self._me}", time.monotonic(), replace=True)
+                self._board.post(f"{self._key}/pulses/{self._me}", clock.now(), replace=True)
             watch(pulsed)
         return not self._verdict.done()
 
@@ -246,7 +245,7 @@ class _Phase:
         if self._is_shared:
             self._require_living()
         progress = self.progress
-        silence = time.monotonic() - max(self._started, progress.last_advance)
+        silence = clock.now() - max(self._started, progress.last_advance)
         late = f"Process {self._me} has made no progress for {silence:.0f} s while {self._name}"
         if silence > self._timeout:
             raise errors.StallError(f"{late} (checkpoint_timeout_seconds is {self._timeout:g}).")
@@ -276,12 +275,12 @@ class _Phase:
         voted = self._board.by_process(f"{self._key}/votes")
         if missing := [process for process in range(1, self._count) if process not in voted]:
             self._require_signs(missing, self._board.by_process(f"{self._key}/pulses"))
-            waited = time.monotonic() - self._started
+            waited = clock.now() - self._started
             logger.warning("Waiting for %s while %s (%.0f s).", name_processes(missing), self._name, waited)
 
     def _require_signs(self, processes: list[int], pulses: Mapping[int, Any]) -> None:
         """Bounds the wait for absent processes. Those that are in the phase time their own work."""
-        now = time.monotonic()
+        now = clock.now()
         for process in processes:
             if self._pulses.setdefault(process, (None, self._started))[0] != pulses.get(process):
                 self._pulses[process] = (pulses.get(process), now)
@@ -303,12 +302,12 @@ class _Phase:
 
 class _Every:
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._last = seconds, time.monotonic()
+        self.seconds, self._last = seconds, clock.now()
 
     def is_due(self) -> bool:
-        due = time.monotonic() - self._last > self.seconds
+        due = clock.now() - self._last > self.seconds
         if due:
-            self._last = time.monotonic()
+            self._last = clock.now()
         return due
 
 

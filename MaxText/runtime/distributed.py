@@ -11,7 +11,7 @@ import time
 
 import jax
 
-from . import cluster
+from . import clock, cluster
 from .errors import CheckpointError, UsageError
 
 _PLATFORMS = {"auto": None, "cpu": "cpu", "gpu": "gpu", "gpu_multiprocess": "gpu", "tpu": "tpu"}
@@ -111,7 +111,9 @@ def _join(membership: cluster.Membership, timeout_seconds: float, heartbeat_time
     # At its own deadline JAX aborts the process, with no exception. So it gets none, and we keep the time.
     thread = threading.Thread(target=connect, name=_JOINING_THREAD, daemon=True)
     thread.start()
-    thread.join(timeout_seconds)
+    deadline = clock.now() + timeout_seconds
+    while thread.is_alive() and clock.now() < deadline:
+        thread.join(0.1)
     if thread.is_alive():
         raise CheckpointError(_why_not_joined(membership, timeout_seconds))
     if errors and "must be called before" in str(errors[0]):

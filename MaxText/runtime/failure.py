@@ -16,17 +16,15 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import jax
 
-from . import agreement, cluster, errors, launcher, lifeline, private, threads
+from . import agreement, clock, cluster, errors, launcher, lifeline, private, threads
 from .board import ServiceBoard
-from .log import logger
-from .redaction import redact
+from .log import logger, print_traceback
 
 _FAREWELL_SECONDS = 1.5
 _CLEAN_UP_SECONDS = 2.5
@@ -92,7 +90,7 @@ class FailureWatch:
             time.sleep(5 * _GLANCE_SECONDS)
         news = self._announce(explained, status or explained.exit_status)
         if unforeseen and (news["process"], news["message"]) == (self._process, str(explained)):
-            sys.stderr.write(redact("".join(traceback.format_exception(explained.__cause__))))
+            print_traceback(unforeseen)
         self._wake_all()
         self._leave(news)
 
@@ -211,9 +209,9 @@ class FailureWatch:
             time.sleep(5 * _GLANCE_SECONDS)
 
     def _all_have_posted(self, folder: str, seconds: float, every: float) -> bool:
-        deadline = time.monotonic() + seconds
+        deadline = clock.now() + seconds
         while len(self._board.by_process(f"{self._key}/{folder}")) < self._count:
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 return False
             time.sleep(every)
         return True

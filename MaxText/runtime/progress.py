@@ -1,7 +1,8 @@
 """How long work shows that it is alive, and learns that it is no longer wanted."""
 
 import concurrent.futures
-import time
+
+from . import clock
 
 
 class Progress:
@@ -10,7 +11,7 @@ class Progress:
     def __init__(self) -> None:
         self.total_bytes = 0
         self.done_bytes = 0
-        self.last_advance = time.monotonic()
+        self.last_advance = clock.now()
         self.cancelled = False
 
     def advance(self, nbytes: int = 0) -> None:
@@ -22,4 +23,4 @@ class Progress:
 
     def touch(self) -> None:
         """For work that must go on to its end even then."""
-        self.last_advance = time.monotonic()
+        self.last_advance = clock.now()

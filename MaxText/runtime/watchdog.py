@@ -13,14 +13,17 @@ On every process:
 import contextlib
 import faulthandler
 import math
+import os
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from . import threads
+from . import clock, threads
 from .agreement import name_processes
 from .errors import CheckpointError, HangError, UsageError
 from .failure import FailureWatch
@@ -32,6 +35,21 @@ _MOST_WORK_SECONDS = 4 * 3600.0
 _WORKING_SHARE_OF_A_CORE = 0.05
 _LAST_RESORT_SECONDS = 900.0
 _COMPILING = "/jax/core/compile/"
+_HELPER = """
+import os, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+lines, dumps = [], 0
+for line in sys.stdin.buffer:
+    if line == b"alive\\n":
+        lines, dumps = [], 0
+    elif (dumps := dumps + line.startswith(b"Timeout")) == 1:
+        lines.append(line)
+    elif dumps == 3:
+        try:
+            os.write(2, b"ERROR: Native code hangs with Python's lock held. " + b"".join(lines))
+        finally:
+            os.kill(int(sys.argv[1]), 9)
+"""
 
 
 class _Task(NamedTuple):
@@ -68,13 +86,11 @@ class Watchdog(FailureWatch):
             raise UsageError(f"timeout_seconds must be None, or 0 or more, not {timeout_seconds!r}.")
         super().__init__()
         self._timeout, self._loop = timeout_seconds, threading.get_ident()
-        self._task = _Task(0, "the start-up", time.monotonic(), None, True)
+        self._task = _Task(0, "the start-up", clock.now(), None, True)
         self._slowest: dict[str, float] = {}
         self._excused = 0.0  # of the present task's seconds
         self._compiling, self._dismissed = 0, threading.Event()
-        self._counter = (
-            threads.start_service("watchdog", self._count_seconds) if timeout_seconds != 0 else None
-        )
+        self._counter = threads.start_service("watchdog", self._guard) if timeout_seconds != 0 else None
 
     def begin(self, what: str = "a step", *, seconds: float | None = None, start_up: bool = False) -> None:
         """Starts the count anew. It costs no I/O. All processes make the same calls.
@@ -85,7 +101,7 @@ class Watchdog(FailureWatch):
             seconds: a limit for this work alone, in place of the general one.
             start_up: whether it is like a start-up: not measured, and in order while it uses the CPU.
         """
-        last, now = self._task, time.monotonic()
+        last, now = self._task, clock.now()
         if not last.is_start_up:
             kind = _kind(last.what)
             self._slowest[kind] = max(self._slowest.get(kind, 0), now - last.began - self._excused)
@@ -105,38 +121,46 @@ class Watchdog(FailureWatch):
             return _UNMEASURED_SECONDS
         return max(_LEAST_SECONDS, _TIMES_THE_SLOWEST * max(self._slowest.copy().values()))
 
-    def _count_seconds(self) -> None:
-        tick = min(1.0, (self._timeout or math.inf) / 8)
+    def _guard(self) -> None:
+        # The error is that of a coordinator that is gone.
+        with self._noticing_compiles(), contextlib.suppress(CheckpointError):
+            with _last_resort() as renew:  # which must not cut short a save that is left to finish
+                verdict = self._count_seconds(renew)
+            if verdict:
+                self.fail(HangError(verdict))
+
+    def _count_seconds(self, renew_last_resort: Callable[[float], None]) -> str | None:
+        """Returns what has hung, or None once it is dismissed."""
+        tick = min(0.5, (self._timeout or math.inf) / 8)
         task, age, silence, posted, cpu = self._task, 0.0, 0.0, -math.inf, time.process_time()
-        with self._noticing_compiles(), contextlib.suppress(CheckpointError):  # or the coordinator is gone
-            # Ticks are counted, and not the clock: a job that was suspended as a whole has not hung.
-            while not self._dismissed.wait(tick):
-                limit = self._limit(self._task)
-                _last_resort((self._task.seconds or limit) + _LAST_RESORT_SECONDS)
-                if task is not self._task:
-                    if posted > 0:
-                        self._post(None)
-                    task, age, silence, posted = self._task, 0.0, 0.0, -math.inf
-                    continue
-                cpu, used = time.process_time(), time.process_time() - cpu
-                may_work = (self._compiling or task.is_start_up) and age < _MOST_WORK_SECONDS
-                works = bool(may_work) and used > _WORKING_SHARE_OF_A_CORE * tick
-                age, silence = age + tick, silence + tick
-                if works or threads.is_in_bounded_wait(self._loop):
-                    silence, self._excused = 0, self._excused + tick
-                patient = silence <= (task.seconds or limit)
-                soonest = min(limit, task.seconds or limit, _LEAST_SECONDS)
-                if age < soonest / 4 or age - posted < soonest / 8:
-                    continue
-                posted, mine = (
-                    age,
-                    {"number": task.number, "what": task.what, "patient": patient, "works": works},
-                )
-                self._post(mine)
-                if not patient and (verdict := self._verdict(mine, silence)):
-                    _last_resort(None)  # a save may take long to finish
-                    self.fail(HangError(verdict))
-        _last_resort(None)
+        # Ticks are counted, and not the clock: a job that was suspended as a whole has not hung.
+        while not self._dismissed.wait(tick):
+            clock.now()  # which `begin` goes by, and which runs only while it is read
+            limit = self._limit(self._task)
+            renew_last_resort((self._task.seconds or limit) + _LAST_RESORT_SECONDS)
+            if task is not self._task:
+                if posted > 0:
+                    self._post(None)
+                task, age, silence, posted = self._task, 0.0, 0.0, -math.inf
+                continue
+            cpu, used = time.process_time(), time.process_time() - cpu
+            may_work = (self._compiling or task.is_start_up) and age < _MOST_WORK_SECONDS
+            works = bool(may_work) and used > _WORKING_SHARE_OF_A_CORE * tick
+            age, silence = age + tick, silence + tick
+            if works or threads.is_in_bounded_wait(self._loop):
+                silence, self._excused = 0, self._excused + tick
+            patient = silence <= (task.seconds or limit)
+            soonest = min(limit, task.seconds or limit, _LEAST_SECONDS)
+            if age < soonest / 4 or age - posted < soonest / 8:
+                continue
+            posted, mine = (
+                age,
+                {"number": task.number, "what": task.what, "patient": patient, "works": works},
+            )
+            self._post(mine)
+            if not patient and (verdict := self._verdict(mine, silence)):
+                return verdict
+        return None
 
     def _post(self, place: dict[str, Any] | None) -> None:
         if self._count > 1:
@@ -182,9 +206,29 @@ def _kind(what: str) -> str:
     return "".join(char for char in what if not char.isdigit())
 
 
-def _last_resort(seconds: float | None) -> None:
-    """For native code that hangs with Python's lock held, when no thread of ours can run."""
-    if seconds is None:
-        faulthandler.cancel_dump_traceback_later()
-    else:
-        faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+@contextlib.contextmanager
+def _last_resort() -> Iterator[Callable[[float], None]]:
+    """For native code that hangs with Python's lock held, when no thread of ours can run.
+
+    Yields a function that says that Python runs, and for how many seconds it may not. faulthandler's timer
+    needs no lock, but counts a suspension. However long that was, it yields one dump of the stacks. So the
+    dumps go to a helper process, which kills this one at the third in a row.
+    """
+    command = [sys.executable, "-I", "-S", "-c", _HELPER, str(os.getpid())]
+    helper = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+    pipe: Any = helper.stdin
+
+    def renew(seconds: float) -> None:
+        if os.getpid() == 1:  # Nothing inside a container can kill its first process.
+            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+            return
+        faulthandler.dump_traceback_later(seconds / 3, repeat=True, file=pipe)
+        with contextlib.suppress(OSError):  # someone has killed the helper
+            pipe.write(b"alive\n")
+
+    with helper:
+        try:
+            yield renew
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            helper.kill()  # A forked child may hold the pipe open.

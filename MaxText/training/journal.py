@@ -4,7 +4,7 @@ import os
 import threading
 import time
 
-from ..runtime import threads
+from ..runtime import clock, threads
 from ..runtime.log import logger
 from ..runtime.storage import Location
 
@@ -48,9 +48,9 @@ class Journal:
     def close(self, timeout: float) -> None:
         self._closing = True
         self._wake.set()
-        try:
-            self._background.result(timeout)
-        except TimeoutError:
+        if clock.finishes(self._background, timeout):
+            self._background.result()
+        else:
             logger.warning("Writing the last of %s made no progress for %g s.", self.location, timeout)
 
     def _keep_up(self) -> None:

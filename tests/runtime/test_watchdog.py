@@ -31,7 +31,7 @@ def program(text, folder):
 
 def test_the_default_limit_follows_the_slowest_work_and_is_generous_with_new_kinds(monkeypatch):
     now = [0]
-    monkeypatch.setattr(watchdog.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(watchdog.clock, "now", lambda: now[0])
     limits = []
     with checkpointing.Watchdog(0) as dog:
         for what, seconds in [
@@ -81,6 +81,39 @@ def test_slow_work_with_an_excuse_goes_on_and_a_step_that_is_stuck_inside_xla_do
 def test_a_start_up_that_only_waits_is_ended(tmp_path):
     (result,) = run_job(program("with Watchdog(1): time.sleep(1000)", tmp_path), timeout=120)
     assert (result.returncode, "made no progress in the start-up" in result.stderr) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_suspension_in_a_save_is_no_hang_and_native_code_that_keeps_pythons_lock_is(tmp_path):
+    loop = """
+        import ctypes
+        from MaxText.runtime import watchdog
+        watchdog._LAST_RESORT_SECONDS = 1
+        def slow():
+            print("saving")
+            while not os.path.exists(f"{folder}/go"):
+                time.sleep(0.01)
+            time.sleep(0.3)
+            return np.ones(3)
+        manager = CheckpointManager(f"{folder}/run", Options(checkpoint_timeout_seconds=4))
+        with Watchdog(3) as dog, manager:
+            dog.begin("a save")
+            time.sleep(1)
+            manager.save(0, {"w": Deferred((3,), np.float64, slow)})
+            manager.wait_until_finished()
+            ctypes.PyDLL(None).sleep(1000)
+    """
+    with Job(program(loop, tmp_path), timeout=120) as job:
+        job.wait_for("saving")
+        job.signal(0, signal.SIGSTOP)
+        time.sleep(5)
+        (tmp_path / "go").touch()
+        job.signal(0, signal.SIGCONT)
+        (result,) = job.wait()
+    assert checkpointing.load(tmp_path / "run")["w"].tolist() == [1, 1, 1]
+    assert result.returncode == -signal.SIGKILL
+    assert "Native code hangs" in result.stderr
+    assert 'File "<string>"' in result.stderr
 
 
 @pytest.mark.slow

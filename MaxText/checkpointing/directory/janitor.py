@@ -1,11 +1,10 @@
 """Erasing what a run no longer needs, on a thread of its own, so that no save waits for it."""
 
 import concurrent.futures
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ...runtime import threads
+from ...runtime import clock, threads
 from ...runtime.errors import SupersededError
 from ...runtime.log import logger
 from ...runtime.progress import Progress
@@ -47,13 +46,13 @@ class Janitor:
     @threads.bounded_wait()
     def wait(self, silence: float, progress: Progress | None = None, most: float = float("inf")) -> None:
         """Waits until all is erased, nothing has moved for `silence` seconds, or `most` have passed."""
-        started = time.monotonic()
+        started = clock.now()
         while concurrent.futures.wait(self._jobs.values(), min(most, _TICK_SECONDS)).not_done:
             if progress:
                 progress.advance()
-            if time.monotonic() - started >= most:
+            if clock.now() - started >= most:
                 return
-            if time.monotonic() - max(started, self._progress.last_advance) > silence:
+            if clock.now() - max(started, self._progress.last_advance) > silence:
                 logger.warning("Deleting old steps has made no progress for %g s.", silence)
                 return
 

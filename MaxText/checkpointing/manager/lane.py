@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal
 
-from ...runtime import threads
+from ...runtime import clock, threads
 from ...runtime.agreement import Channel
 from ...runtime.jax_settings import carrying_settings
 from ...runtime.log import format_bytes, logger
@@ -138,7 +138,7 @@ class Lane:
         told.add(threading.current_thread())
         if self._saved is saved:
             self.step = None
-        if concurrent.futures.wait([reported], timeout).not_done:
+        if not clock.finishes(reported, timeout):
             logger.warning("on_event has not returned for %g s, and is no longer waited for.", timeout)
         if error:
             raise error

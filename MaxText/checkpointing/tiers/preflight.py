@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from ...runtime import clock
 from ...runtime.agreement import Channel, name_processes
 from ...runtime.errors import (
     CheckpointError,
@@ -84,8 +85,8 @@ def check_shared(channel: Channel, run: Location, token: Location, content: str)
 
 
 def _appears(file: Location, seconds: float, progress: Progress) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (seen := file.exists()) and time.monotonic() < deadline:
+    deadline = clock.now() + seconds
+    while not (seen := file.exists()) and clock.now() < deadline:
         for folder in (file.parent.parent, file.parent):  # To open it makes NFS ask whether it has changed.
             folder.children()
         time.sleep(0.1)

@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+from ....runtime import clock
 from ....runtime.errors import CheckpointError, UsageError
 from ....runtime.log import logger
 from ....runtime.storage import Location
@@ -59,11 +60,11 @@ class _GoneError(Exception):
 
 def _await_answer(run: Location, record: Location, launch: Launch, note: Note, timeout: float) -> int:
     """A job is alive while its record changes. Its clock may differ from this machine's."""
-    started = changed = reported = time.monotonic()
+    started = changed = reported = clock.now()
     seemed_alive, answer = launch.is_alive, None
     while True:
         time.sleep(_POLL_SECONDS)
-        before, now = launch, time.monotonic()
+        before, now = launch, clock.now()
         launch = lease.read_record(record) or launch
         if launch != before:
             changed, seemed_alive = now, True
