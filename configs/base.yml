@@ -1,4 +1,5 @@
 # Every flag, with its default. All configs sit on top of this file; docs/configuration.md says how.
+# A model or training flag that you do not set takes the value of the checkpoint that a launch starts from.
 # Paths are local (relative, absolute or with ~), gs:// or s3://.
 
 # ---- Where -----------------------------------------------------------------------------------------------
@@ -10,7 +11,7 @@ base_output_directory: runs
 # Where the run saves, and resumes from. Empty: base_output_directory/run_name/checkpoints.
 checkpoint_dir: ""
 # Start at step 0 with the parameters of another checkpoint: a step, its items folder, or a run's checkpoint
-# folder. Once the run has a checkpoint of its own, that one wins.
+# folder. Once the run has a checkpoint of its own, that one wins, and a path to other weights is refused.
 load_parameters_path: ""
 # Likewise, but also take the step, the optimizer's state and the data position.
 load_full_state_path: ""
@@ -171,8 +172,8 @@ min_document_tokens: 1
 max_target_length: 128
 # Rows for each device in a microbatch. It may be a fraction, if the total is whole.
 per_device_batch_size: 4
-# Rows in a step, over all devices and microbatches. It wins over per_device_batch_size, and keeps the
-# batches the same when the run comes back on another number of devices.
+# Rows in a step, over all devices and microbatches. It wins over per_device_batch_size. None: what that
+# makes at the first launch, also when the run comes back on another number of devices.
 global_batch_size: None
 # Logical streams that the rows come from. None: the global batch of the first launch. It is stored with the
 # run, and a later global batch must divide it or be a multiple of it.
@@ -235,8 +236,8 @@ remat_policy: full
 steps: 1000
 # The peak of the schedule.
 learning_rate: 3e-4
-# Length of the schedule; as in MaxText, the rate is 0 after it. -1 follows steps, so set it if you may
-# extend the run: more steps would otherwise move the schedule.
+# Length of the schedule; as in MaxText, the rate is 0 after it. -1: the steps of the first launch, and more
+# steps are refused, so set it if you may extend the run.
 learning_rate_schedule_steps: -1
 # The share of the schedule in which the rate rises from 0.
 warmup_steps_fraction: 0.1

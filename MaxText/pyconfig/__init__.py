@@ -14,9 +14,19 @@ from .presets import configs_folder
 from .resolve import resolve
 from .review import review
 from .schema import ARITHMETIC, Config
+from .setting import Setting, Settings
 from .sources import collect
 
-__all__ = ["ARITHMETIC", "Config", "configs_folder", "initialize", "printout"]
+__all__ = [
+    "ARITHMETIC",
+    "Config",
+    "Setting",
+    "Settings",
+    "configs_folder",
+    "initialize",
+    "printout",
+    "read_settings",
+]
 
 
 def initialize(
@@ -34,11 +44,17 @@ def initialize(
     Raises:
         UsageError: names every flag that is wrong, and where it was set.
     """
+    return resolve(read_settings(argv, environ, quiet=quiet))
+
+
+def read_settings(
+    argv: Sequence[str], environ: Mapping[str, str] | None = None, *, quiet: bool = False
+) -> Settings:
+    """The first half of `initialize`: each flag's text, and whether and where the user has set it."""
     reviewed = review(collect(argv, os.environ if environ is None else environ))
-    config = resolve(reviewed.settings)
     if reviewed.notice and not quiet:
         logger.info("%s", reviewed.notice)
-    return config
+    return reviewed.settings
 
 
 def printout(argv: Sequence[str], environ: Mapping[str, str] | None = None) -> str | None:

@@ -8,10 +8,14 @@ from typing import Any
 
 import jax
 
-from .. import checkpointing, convert, data, model
+from .. import checkpointing, convert, data, model, pyconfig
 from ..pyconfig import Config
+from ..pyconfig.resolve import resolve
+from ..runtime.agreement import Channel
 from ..runtime.errors import UsageError
 from ..runtime.log import logger
+from .identity import Basis
+from .start import Start
 
 LOSS = "eval/avg_loss"
 
@@ -27,7 +31,7 @@ class Evaluator:
         like: data.Batches | None = None,
     ) -> None:
         self._watchdog = watchdog
-        sharding = model.batch_sharding(mesh, config.global_batch(jax.device_count()))
+        sharding = model.batch_sharding(mesh, config.global_batch(mesh.size))
         self._batches = functools.partial(data.eval_batches, config, sharding, like)
         self._most = config.eval_steps if config.eval_steps > 0 else None
         self._step = model.make_eval_step(config, mesh)
@@ -80,10 +84,19 @@ def scores(config: Config, values: Mapping[str, float]) -> dict[str, float | Non
     return found
 
 
-def evaluate_checkpoint(config: Config, mesh: jax.sharding.Mesh, watchdog: checkpointing.Watchdog) -> int:
+def evaluate_checkpoint(
+    settings: pyconfig.Settings, mesh: jax.sharding.Mesh, watchdog: checkpointing.Watchdog, channel: Channel
+) -> int:
     """What `eval_only` does. It reads the parameters alone, and never claims the run's folder."""
+    given = resolve(settings)
+    path = given.load_parameters_path or given.load_full_state_path or given.checkpoint_dir
+    basis = channel.lead(
+        f"looking for {path}",
+        lambda _: vars(Basis.of(checkpointing.open_checkpoint(path), "load_parameters_path")),
+    )
+    config = Start(settings, Basis(**basis), mesh).config
     params = checkpointing.load(
-        config.load_parameters_path or config.load_full_state_path or config.checkpoint_dir,
+        path,
         {"params": model.abstract_params(config, mesh)},
         checkpointing.Options.from_flags(config),
         adapt=functools.partial(convert.adapt_params, config),

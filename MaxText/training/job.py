@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from .. import checkpointing, data, model, pyconfig
+from ..pyconfig.resolve import resolve
 from ..runtime import launcher, preemption
 from ..runtime.agreement import Channel
 from ..runtime.distributed import compile_alike
@@ -18,6 +19,7 @@ from ..runtime.storage import locate
 from . import compilation_cache, evaluation
 from .metrics import Metrics
 from .redone import Redone
+from .start import OtherBasis, Start, expected_basis
 
 
 @dataclasses.dataclass
@@ -25,12 +27,13 @@ class Job:
     """What the loop works with. A rollback closes the last three, and opens them anew."""
 
     config: pyconfig.Config
+    start: Start
     mesh: jax.sharding.Mesh
     abstract_state: Any
     batches: data.Batches
     watchdog: checkpointing.Watchdog
     channel: Channel
-    precious: contextlib.ExitStack
+    always_closed: contextlib.ExitStack
     """What is closed even after a failure: a running save, and the metrics."""
     manager: checkpointing.CheckpointManager = dataclasses.field(init=False)
     metrics: Metrics = dataclasses.field(init=False)
@@ -38,7 +41,7 @@ class Job:
 
     def open(self) -> None:
         """Begins a launch."""
-        config, enter = self.config, self.precious.enter_context
+        config, enter = self.config, self.always_closed.enter_context
         self.metrics = enter(contextlib.closing(Metrics(config)))
         self.manager = checkpointing.CheckpointManager(
             config.checkpoint_dir or ".",
@@ -48,6 +51,12 @@ class Job:
         )
         self.redone = enter(contextlib.closing(Redone(config, self.mesh, self.batches, self.manager)))
         enter(self.manager)
+
+    def close(self, cause: str) -> None:
+        """Ends a launch on all processes, so that they can begin another."""
+        self.manager.close(cause)
+        self.always_closed.close()
+        self.channel.run("ending the launch", lambda _: None)
 
 
 def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
@@ -59,7 +68,8 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
             if text := pyconfig.printout(arguments):
                 print(text)
                 return 0
-            config = pyconfig.initialize(arguments)
+            settings = pyconfig.read_settings(arguments)
+            config = resolve(settings)
             with launcher.joining():
                 _join(config)  # a signal ends this wait at once: there is nothing to save yet
             if config.enable_checkpointing and config.enable_autocheckpoint and not config.eval_only:
@@ -67,22 +77,17 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
         except CheckpointError as error:
             logger.error("%s", error)
             return error.exit_status
-        watch, precious = checkpointing.Watchdog(config.step_timeout_seconds), contextlib.ExitStack()
-        watch.clean_up = precious.close
+        watch, always_closed = checkpointing.Watchdog(config.step_timeout_seconds), contextlib.ExitStack()
+        watch.clean_up = always_closed.close
         try:
             channel = Channel(config.checkpoint_timeout_seconds)
             compilation_cache.set_up(config.jax_cache_dir, jax.default_backend(), channel)
             if config.eval_only:
-                status = evaluation.evaluate_checkpoint(config, mesh_of(config), watch)
+                status = evaluation.evaluate_checkpoint(settings, mesh_of(config), watch, channel)
             else:
-                job = _set_up(config, watch, channel, precious, outer)
-                try:
-                    status = train(job)
-                except checkpointing.SupersededError:
-                    job.metrics.abandon()
-                    raise
+                status = set_up_and_train(settings, train, watch, channel, always_closed, outer)
             watch.begin("the end of the job", seconds=4 * config.checkpoint_timeout_seconds)
-            precious.close()
+            always_closed.close()
             channel.run("finishing", lambda _: None)
             watch.dismiss()
         except (Exception, KeyboardInterrupt) as error:
@@ -109,21 +114,44 @@ def parallelism(config: pyconfig.Config) -> tuple[tuple[int, int, int], tuple[in
     return ici, dcn
 
 
-def _set_up(
-    config: pyconfig.Config,
+def set_up_and_train(
+    settings: pyconfig.Settings,
+    train: Callable[[Job], int],
     watchdog: checkpointing.Watchdog,
     channel: Channel,
-    precious: contextlib.ExitStack,
+    always_closed: contextlib.ExitStack,
     others: contextlib.ExitStack,
-) -> Job:
+) -> int:
     """Whatever can refuse the config comes first, so that a doomed launch never takes over the folder."""
-    evaluation.check_ranking(config)
-    mesh = mesh_of(config)
+    given = resolve(settings)
+    evaluation.check_ranking(given)
+    mesh = mesh_of(given)
+    start = Start(settings, expected_basis(given, channel), mesh)
+    while True:
+        job = Job(
+            start.config, start, mesh, *_prepare(start.config, mesh, others), watchdog, channel, always_closed
+        )
+        job.open()
+        try:
+            return train(job)
+        except checkpointing.SupersededError:
+            job.metrics.abandon()
+            raise
+        except OtherBasis as other:
+            start = Start(settings, other.basis, mesh, is_final=True)
+        job.close("set up again, with its checkpoint's config")
+        job.batches.close()
+
+
+def _prepare(
+    config: pyconfig.Config, mesh: jax.sharding.Mesh, others: contextlib.ExitStack
+) -> tuple[Any, data.Batches]:
+    """The state's outline, and the training data."""
     abstract, options = model.abstract_state(config, mesh), checkpointing.Options.from_flags(config)
     checkpointing.validate_sharding(
         abstract, options, abstract["params"], ways=mesh.size // mesh.shape["data"]
     )
-    rows = config.global_batch(jax.device_count())
+    rows = config.global_batch(mesh.size)
     sharding = model.batch_sharding(mesh, rows)
     batches = others.enter_context(data.train_batches(config, sharding))
     if config.eval_interval > 0:
@@ -151,7 +179,4 @@ def _set_up(
             config.learning_rate_schedule_steps,
             config.steps,
         )
-
-    job = Job(config, mesh, abstract, batches, watchdog, channel, precious)
-    job.open()
-    return job
+    return abstract, batches

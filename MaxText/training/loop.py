@@ -27,7 +27,7 @@ from ..runtime.log import logger
 from . import evaluation, rollback, spikes
 from .job import Job
 from .rollback import Trained, Trouble
-from .start import initial_state
+from .start import OtherBasis
 
 _MUST_BE_FINITE = ("learning/loss", "learning/grad_norm", "learning/param_norm")
 _WORKER_START_SECONDS = 60
@@ -44,6 +44,9 @@ def train(job: Job) -> int:
             break
         except Trouble as found:
             trouble = found.with_traceback(None)  # which would keep the state on the devices
+        except OtherBasis:
+            program.exception()  # All processes must compile their programs in the same order.
+            raise
         rollback.roll_back(job, trouble)
     program.exception()  # A thread that is still inside XLA when Python ends would abort the process.
     return status
@@ -51,7 +54,7 @@ def train(job: Job) -> int:
 
 def _launch(job: Job, program: Future[Any], evaluator: evaluation.Evaluator) -> int:
     config, manager, batches, watchdog = job.config, job.manager, job.batches, job.watchdog
-    state, restored = initial_state(job)
+    state, restored = job.start.state(manager, job.abstract_state, batches, job.channel)
     start = int(state["step"])
     job.metrics.begin(start, restored, manager.run_id)
     job.redone.begin(start, restored)
@@ -136,7 +139,8 @@ class _Results:
         self.record()
         self._job.watchdog.begin("a save", seconds=self._job.config.checkpoint_timeout_seconds)
         losses = {_LOSSES: list(self._spikes.recent), _SETTING: self._setting}
-        return {"metrics": self._scores, "metadata": self._job.metrics.pending() | losses}
+        metadata = self._job.metrics.pending() | self._job.start.origin.metadata() | losses
+        return {"metrics": self._scores, "metadata": metadata}
 
     def record(self, evaluating: Any = None) -> None:
         """Waits for the newest step. With its parameters as `evaluating`, their loss is recorded too."""

@@ -91,9 +91,7 @@ def roll_back(job: Job, trouble: Trouble) -> None:
             "%s. %s (rollback %d of %d); see %s.", trouble, news, used + 1, config.max_rollbacks, file
         )
 
-    manager.close(f"rolled back: {trouble}")
-    job.precious.close()
-    channel.run("ending the launch", lambda _: None)
+    job.close(f"rolled back: {trouble}")
     channel.lead(
         "rewinding", lambda _: len(checkpointing.rewind(manager.directory, step, count, skip_after=after))
     )

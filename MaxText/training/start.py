@@ -1,60 +1,147 @@
 """Where a launch gets its first state: the run's own checkpoint, another run's, or a seed."""
 
+import contextlib
 import dataclasses
+import functools
 from typing import Any
 
-from .. import checkpointing, convert, model
+import jax
+
+from .. import checkpointing, convert, model, pyconfig
+from ..runtime.agreement import Channel
+from ..runtime.errors import CheckpointError, MismatchError, listing
 from ..runtime.log import logger
-from .job import Job
+from . import identity, origin
+from .identity import Basis, Use
+from .origin import Origin
 
-_SCHEDULE_FLAGS = (
-    "learning_rate",
-    "learning_rate_schedule_steps",
-    "warmup_steps_fraction",
-    "learning_rate_final_fraction",
-)
+_RECORDED_CHANGES = (*pyconfig.ARITHMETIC, "global_batch_size")
 
 
-def initial_state(job: Job) -> tuple[Any, checkpointing.Restored | None]:
-    """The state and, if it is this run's own, its checkpoint. Nothing is created that is about to be read."""
-    config, abstract, options = job.config, job.abstract_state, job.manager.options
-    stored_configs = []
+class OtherBasis(Exception):
+    """The checkpoint that was found gives another config than expected. Set up again, from `basis`."""
 
-    def adapt(stored: checkpointing.Checkpoint, template: Any) -> checkpointing.Adaptation:
-        stored_configs.append(stored.manifest.config if stored.manifest else None)
-        how = convert.adapt_state(config, stored, template)
-        return dataclasses.replace(how, needs_data_position=not config.allow_fresh_data)
-
-    if restored := job.manager.restore(abstract, job.batches, adapt=adapt):
-        _report_changes(stored_configs[-1], config.to_dict())
-        return restored.state, restored
-    if path := config.load_full_state_path:
-        state = checkpointing.load(
-            path, abstract, options, data_iterator=job.batches, adapt=adapt, config=config.to_dict()
-        )
-        _report_changes(stored_configs[-1], config.to_dict())
-        return state, None
-    params = None
-    if path := config.load_parameters_path:
-        params = checkpointing.load(
-            path,
-            {"params": abstract["params"]},
-            options,
-            adapt=lambda stored, template: convert.adapt_params(config, stored, template),
-            config=config.to_dict(),
-        )["params"]
-    elif config.enable_checkpointing:
-        logger.info("There is no checkpoint yet; starting from step 0.")
-    return model.create_state(config, job.mesh, params), None
+    def __init__(self, basis: Basis | None) -> None:
+        self.basis = basis
 
 
-def _report_changes(stored: dict[str, Any] | None, current: dict[str, Any]) -> None:
-    changes = {
-        key: f"{key} {was!r} -> {now!r}"
-        for key, (was, now) in checkpointing.config_changes(stored, current).items()
+def expected_basis(config: pyconfig.Config, channel: Channel) -> Basis | None:
+    """The run's newest durable step, or else the load path. The restore reports what is wrong with them."""
+    places: dict[Use, str] = {
+        "resume": config.checkpoint_dir if config.enable_checkpointing else "",
+        "load_full_state_path": config.load_full_state_path,
+        "load_parameters_path": config.load_parameters_path,
     }
-    if changes:
-        logger.info("Changed since that checkpoint: %s.", ", ".join(changes.values()))
-    if moved := [changes[key] for key in _SCHEDULE_FLAGS if key in changes]:
-        hint = " It follows `steps` unless learning_rate_schedule_steps is set." if "steps" in changes else ""
-        logger.warning("The learning-rate schedule has moved: %s.%s", ", ".join(moved), hint)
+
+    def look(_: object) -> dict[str, Any] | None:
+        for use, path in places.items():
+            with contextlib.suppress(CheckpointError, OSError):
+                if path:
+                    return vars(Basis.of(checkpointing.open_checkpoint(path), use))
+        return None
+
+    found = channel.lead("looking for the run's config", look)
+    return found and Basis(**found)
+
+
+class Start:
+    """A launch's config, and its first state.
+
+    The first checkpoint that a restore opens decides the config. It is the expected one, unless it is in the
+    local tier or the expected one is damaged. A fallback or a rollback to an older step keeps that config.
+    """
+
+    def __init__(
+        self,
+        settings: pyconfig.Settings,
+        basis: Basis | None,
+        mesh: jax.sharding.Mesh,
+        is_final: bool = False,
+    ) -> None:
+        ways = mesh.size // mesh.shape["tensor"]
+        self._settle = functools.partial(identity.settle, settings, devices=mesh.size, batch_ways=ways)
+        settled = self._settle(basis)
+        if basis and settled.taken:
+            logger.info("Not set, and so taken from %s: %s.", basis.name, ", ".join(settled.taken))
+        self.config, self._mesh = settled.config, mesh
+        self.origin = Origin.named_by(self.config.to_dict())
+        """Known to process 0, whose metadata a step keeps."""
+        self._is_final, self._is_checked = is_final, False
+        self._other: Basis | None = None
+        self._read: Basis | None = None
+
+    def state(
+        self, manager: checkpointing.CheckpointManager, abstract: Any, batches: Any, channel: Channel
+    ) -> tuple[Any, checkpointing.Restored | None]:
+        """The state and, if it is this run's own, its checkpoint.
+
+        Raises:
+            OtherBasis: on all processes, before any array is read.
+        """
+        try:
+            state, restored = self._state(manager, abstract, batches)
+        except MismatchError:
+            other = channel.run(
+                "comparing configs",
+                lambda _: self._other and vars(self._other),
+                lambda votes: next(filter(None, votes), None),
+            )
+            if other:
+                raise OtherBasis(Basis(**other)) from None
+            raise
+        if self._read and self._read.use != "load_parameters_path":
+            self._report_changes(self._read, manager)
+        return state, restored
+
+    def _state(
+        self, manager: checkpointing.CheckpointManager, abstract: Any, batches: Any
+    ) -> tuple[Any, checkpointing.Restored | None]:
+        config = self.config
+        if restored := manager.restore(abstract, batches, adapt=functools.partial(self._adapt, "resume")):
+            return restored.state, restored
+        load = functools.partial(checkpointing.load, options=manager.options, config=config.to_dict())
+        if path := config.load_full_state_path:
+            adapt = functools.partial(self._adapt, "load_full_state_path")
+            return load(path, abstract, data_iterator=batches, adapt=adapt), None
+        if path := config.load_parameters_path:
+            adapt = functools.partial(self._adapt, "load_parameters_path")
+            params = load(path, {"params": abstract["params"]}, adapt=adapt)["params"]
+            return model.create_state(config, self._mesh, params), None
+        if not self._is_final and self._settle(None).config != config:
+            raise OtherBasis(None)
+        if config.enable_checkpointing:
+            logger.info("There is no checkpoint yet; starting from step 0.")
+        self._is_checked = True
+        return model.create_state(config, self._mesh, None), None
+
+    def _adapt(self, use: Use, stored: checkpointing.Checkpoint, template: Any) -> checkpointing.Adaptation:
+        """A restore calls this before it claims the folder, so a refused launch stops no other job."""
+        self._read = Basis.of(stored, use)
+        if not self._is_checked:
+            self._check(self._read, stored)
+            self._is_checked = True
+        if use == "load_parameters_path":
+            return convert.adapt_params(self.config, stored, template)
+        how = convert.adapt_state(self.config, stored, template)
+        return dataclasses.replace(how, needs_data_position=not self.config.allow_fresh_data)
+
+    def _check(self, basis: Basis, stored: checkpointing.Checkpoint) -> None:
+        settled = self._settle(basis)
+        if settled.problems:
+            raise MismatchError(f"This launch cannot go on from {basis.name}:{listing(settled.problems)}")
+        if settled.config != self.config and not self._is_final:
+            self._other = basis
+            raise MismatchError(f"{basis.name} was saved with another config than expected.")
+        if jax.process_index() == 0:
+            is_own = basis.use == "resume"
+            self.origin = origin.continued(stored, self.config) if is_own else self.origin.read_from(stored)
+
+    def _report_changes(self, basis: Basis, manager: checkpointing.CheckpointManager) -> None:
+        changes = {
+            key: f"{key} {was!r} -> {now!r}"
+            for key, (was, now) in checkpointing.config_changes(basis.flags, self.config.to_dict()).items()
+        }
+        if changes:
+            logger.info("Changed since that checkpoint: %s.", ", ".join(changes.values()))
+        if recorded := [text for key, text in changes.items() if key in _RECORDED_CHANGES]:
+            manager.note(f"Changed since {basis.name}: {', '.join(recorded)}.")

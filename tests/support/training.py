@@ -45,7 +45,9 @@ class Run:
         self.flags = {**FLAGS, "checkpoint_dir": self.checkpoints, "metrics_file": self.metrics_file, **flags}
 
     def arguments(self, **flags):
-        return ["base.yml", *(f"{key}={value}" for key, value in {**self.flags, **flags}.items())]
+        """A flag that is None is left out."""
+        flags = self.flags | flags
+        return ["base.yml", *(f"{key}={value}" for key, value in flags.items() if value is not None)]
 
     def start(self, processes=1, devices=1, env=None, **flags):
         command = ["-m", "MaxText.train", *self.arguments(**flags)]

@@ -1,6 +1,7 @@
 """The loop, in this process, around a step that only counts."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,13 @@ from tests.support.training import Run
 def train(tmp_path, monkeypatch):
     """Returns the run, with `events`. The three functions give a step's metrics from its number.
 
-    `by_batch` gives the loss from the step's input tokens instead.
+    `by_batch` gives the loss from the step's input tokens instead. A flag that is None is left out.
     """
 
-    def train(loss=float, grad_norm=float, eval_loss=float, by_batch=None, **flags):
-        run = Run(tmp_path, **flags)
+    def train(
+        loss=float, grad_norm=float, eval_loss=float, by_batch=None, folder=tmp_path, devices=None, **flags
+    ):
+        run = Run(folder, **flags)
         run.events = events = []
 
         def train_step(state, batch):
@@ -37,7 +40,9 @@ def train(tmp_path, monkeypatch):
 
         def create_state(config, mesh, params):
             return jax.tree.map(
-                lambda x: jax.device_put(jax.numpy.zeros(x.shape, x.dtype), x.sharding),
+                lambda x: jax.device_put(
+                    jnp.zeros(x.shape, x.dtype) + config.init_weights_seed * (x.ndim > 0), x.sharding
+                ),
                 model.abstract_state(config, mesh),
             )
 
@@ -50,14 +55,12 @@ def train(tmp_path, monkeypatch):
             patch.setattr(model, "make_eval_step", lambda *_: eval_step)
             patch.setattr(model, "create_state", create_state)
             patch.setattr(Metrics, "record_step", record_step)
+            patch.setattr(job, "mesh_of", functools.partial(job.mesh_of, devices=jax.devices()[:devices]))
             run.error = None
             with contextlib.ExitStack() as stack:
                 try:
-                    loop.train(
-                        job._set_up(
-                            pyconfig.initialize(run.arguments(), {}), watch, Channel(60), stack, stack
-                        )
-                    )
+                    settings = pyconfig.read_settings(run.arguments(), {})
+                    job.set_up_and_train(settings, loop.train, watch, Channel(60), stack, stack)
                 except Exception as error:  # which the watch would end this process for
                     run.error = error
         return run

@@ -89,9 +89,7 @@ def test_a_finished_job_says_so_and_changes_nothing(reference, tmp_path):
     output = run.train(learning_rate_schedule_steps=10)
     assert "WARNING: The learning rate is 0 from step 10 on" in output
     assert "Nothing to do: 12 steps are done" in output
-    assert (
-        "WARNING: The learning-rate schedule has moved: learning_rate_schedule_steps 100000 -> 10" in output
-    )
+    assert "learning_rate_schedule_steps 100000 -> 10" in output
     assert (run.history(), run.steps()) == (reference.history(), reference.steps())
 
 
@@ -137,7 +135,7 @@ def test_a_fork_does_not_cut_its_parents_metrics(reference, tmp_path):
 def test_a_frozen_model_is_tuned_resumed_and_evaluated_without_a_write(reference, tmp_path):
     run = Run(tmp_path, trainable_parameters_mask="decoder_norm", **EVALUATING)
     assert "parameters, of which 24 are trained" in run.train(
-        load_parameters_path=reference.checkpoints, steps=2
+        load_parameters_path=reference.checkpoints, steps=2, rope_max_timescale=50
     )
     assert "Resumed from step 1" in run.train(steps=3)
     base, tuned = reference.bits(), run.bits()
@@ -147,7 +145,8 @@ def test_a_frozen_model_is_tuned_resumed_and_evaluated_without_a_write(reference
     assert sum(".mu." in name for name in tuned) == 1
 
     before = {file: file.stat().st_mtime_ns for file in files_in(tmp_path)}
-    output = run.train(eval_only=True)
+    output = run.train(eval_only=True, base_mlp_dim=None)
+    assert "base_mlp_dim=48, rope_max_timescale=50.0." in output
     (wanted,) = [line["eval/avg_loss"] for line in run.lines() if "eval/avg_loss" in line]
     assert f"\neval loss {wanted:.6f}\n" in output
     assert {file: file.stat().st_mtime_ns for file in files_in(tmp_path)} == before
