@@ -1,7 +1,7 @@
 """Writes a step, ours or MaxText's, as a Llama that Hugging Face's transformers loads.
 
 maxtext-ckpt export runs/demo/checkpoints/400 demo-hf
-maxtext-ckpt export gs://bucket/maxtext/0/items hf rope_max_timescale=500000 tokenizer_path=tokenizer.json
+maxtext-ckpt export gs://bucket/maxtext/0/items hf model_name=llama3.1-8b tokenizer_path=tokenizer.json
 """
 
 import argparse
@@ -37,12 +37,9 @@ def run(args: argparse.Namespace) -> int:
         job.run(args.file_mib * 2**20, bar.update)
     if args.json:
         written = {"model": job.out, "files": job.out.children(), "weight_dtype": job.config.weight_dtype}
-        print_json({"checkpoint": job.stored.location, **written, "assumed": job.assumed})
+        print_json({"checkpoint": job.stored.location, **written})
         return 0
     say(f"Exported {job.stored.location} to {job.out}, in {job.config.weight_dtype}.")
-    if job.assumed:
-        say("The checkpoint does not say, so these defaults were taken. Pass key=value if they are wrong:")
-        say(*(f"  {flag}={value}" for flag, value in job.assumed.items()))
     if not job.tokenizer:
         say("No tokenizer was written. tokenizer_path=FOLDER adds one.")
     return 0

@@ -3,27 +3,35 @@
 The config names both relative to itself, so the folder can be moved.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from ..checkpointing import Checkpoint
-from ..checkpointing.format.manifest import Manifest
+from ..checkpointing.format.manifest import ITERATOR, Manifest
+from ..data.tokenizer import PRETOKENIZED
 from ..pyconfig import Config
-from ..runtime.errors import UsageError
+from ..runtime.errors import DamageError, MismatchError, UsageError
 from ..runtime.log import logger
+from ..runtime.redaction import redact
 from . import settings, tokenizers
 
 CONFIG_FILE = "config.yml"
 TOKENIZER = "tokenizer"
 IMPORTED = "imported_from"
 """In the metadata of a step that `import` wrote, whose tokenizer lies beside it instead of in it."""
+TRAINED_WITH = "trained_with"
+"""In the config of a step that has no data position: what `trained_with` gives."""
 _HERE = "{config_dir}"
 
 
 def files(config: Config, name: str, step: str, tokenizer: tokenizers.Files | None) -> dict[str, bytes]:
-    """By path, the config last. `step` is the weights' folder below the config's, or empty."""
+    """By path, the config last. `step` is the weights' folder below the config's, or empty.
+
+    A `tokenizer` with no files leaves its place empty, so that the trainer asks for it.
+    """
     named = {"tokenizer_type": tokenizer.kind, "tokenizer_path": f"{_HERE}/{TOKENIZER}"} if tokenizer else {}
     sections: dict[str, dict[str, Any]] = {
         f"The model. {_HERE} is the folder of this file.": {
@@ -62,9 +70,36 @@ def saved_flags(stored: Checkpoint) -> dict[str, Any]:
     return flags | ({"tokenizer_path": str(found)} if found else {})
 
 
+def trained_with(stored: Checkpoint) -> dict[str, Any]:
+    """The identity of the step's `tokenizer`, and its `bos_id` and `eos_id`. Empty if it does not say."""
+    found = ((stored.manifest and stored.manifest.config) or {}).get(TRAINED_WITH)
+    with contextlib.suppress(DamageError):  # the user can still name the tokenizer
+        if (positions := stored.positions(ITERATOR)) and isinstance(first := positions[0], Mapping):
+            found = first.get("settings")
+    if not isinstance(found, Mapping) or found.get("tokenizer", PRETOKENIZED) == PRETOKENIZED:
+        return {}
+    return {key: found[key] for key in ("tokenizer", "bos_id", "eos_id") if key in found}
+
+
+def require_trained(stored: Checkpoint, identity: str, path: str, is_named: bool = False) -> None:
+    """Refuses another tokenizer than the step's. Where the step cannot tell, the user must have named it."""
+    config = (stored.manifest and stored.manifest.config) or {}
+    if (trained := trained_with(stored).get("tokenizer")) and trained != identity:
+        raise MismatchError(
+            f"{stored.location} was trained with the tokenizer `{trained}`, and {path} is `{identity}`."
+        )
+    read_text = config.get("tokenize_train_data") and config.get("dataset_type") != "synthetic"
+    if read_text and not (trained or is_named) and path == config.get("tokenizer_path"):
+        raise UsageError(
+            f"{stored.location} has no data position to tell whether {path} is still the tokenizer "
+            "that it was trained with."
+        )
+
+
 def for_copy(source: Checkpoint, manifest: Manifest, name: str) -> dict[str, bytes]:
     """Nothing unless this trainer, or `import`, has described the model."""
-    saved = saved_flags(source) | {"weight_dtype": (manifest.config or {}).get("weight_dtype")}
+    described = manifest.config or {}
+    saved = redact(saved_flags(source)) | {"weight_dtype": described.get("weight_dtype")}
     wanted = (*settings.MODEL_FLAGS, "weight_dtype", *settings.TOKENIZER_FLAGS)
     if (
         manifest.layout != "native"
@@ -75,10 +110,16 @@ def for_copy(source: Checkpoint, manifest: Manifest, name: str) -> dict[str, byt
     config = settings.model_config(
         settings.stated({flag: saved[flag] for flag in wanted if saved.get(flag) is not None}, "as saved")
     )
-    tokenizer = None
-    if config.tokenizer_path:
+    kind, path, tokenizer = config.tokenizer_type, config.tokenizer_path, None
+    if path:
         try:
-            tokenizer = tokenizers.gather(config.tokenizer_type, config.tokenizer_path)
+            found = tokenizers.gather(kind, path)
+            require_trained(source, found.identity, path)
+            content = tokenizers.lengthened(found.content, described.get("max_target_length") or 0)
+            tokenizer = tokenizers.Files(kind, content)
+        except MismatchError as error:
+            logger.warning("%s Put the right one into the new folder, as %s/.", error, TOKENIZER)
+            tokenizer = tokenizers.Files(kind, {})
         except (UsageError, OSError) as error:
             logger.warning("The tokenizer does not go along. %s", error)
     return files(config, name, "", tokenizer)

@@ -13,11 +13,35 @@ from ..checkpointing.arrays.tiling import Box, Index, box_of, cut, indices, over
 from ..checkpointing.arrays.tree import Shape
 from ..checkpointing.directory.finding import naming_damage
 from ..model.parameters import LAYER_AXIS
+from ..runtime.errors import UsageError
+
+_STRAY_WEIGHTS = 1e-3
 
 
 def read_chunk(stored: Checkpoint, leaf: Leaf, index: Index) -> np.ndarray:
     with naming_damage(stored.location):
         return stored.read_chunk(leaf, index)
+
+
+@np.errstate(all="ignore")
+def cast(values: np.ndarray, dtype: Any, label: str, are_weights: bool) -> np.ndarray:
+    """Refuses to turn a value into an infinity or into zero.
+
+    Among millions of weights a few happen to lie that close to zero. Those are rounded like the others.
+    """
+    result = values.astype(dtype, order="C", copy=False)
+    if np.can_cast(values.dtype, dtype):
+        return result
+    advice = "Choose a type with a wider range."
+    if (lost := np.isinf(result) & np.isfinite(values)).any():
+        raise UsageError(f"{label} holds {values[lost][0]}, which is too large for {result.dtype}. {advice}")
+    kept = np.count_nonzero(result)
+    if np.count_nonzero(values) - kept > are_weights * _STRAY_WEIGHTS * kept:
+        example = values[(result == 0) & (values != 0)][0]
+        raise UsageError(
+            f"{label} holds values such as {example:.3g}, which are zero in {result.dtype}. {advice}"
+        )
+    return result
 
 
 def rechunked(

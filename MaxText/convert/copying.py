@@ -19,11 +19,13 @@ from ..checkpointing.format import orbax_metadata
 from ..checkpointing.format.manifest import Manifest
 from ..runtime.errors import MismatchError, UsageError, listing
 from ..runtime.log import logger
+from ..runtime.redaction import redact
 from ..runtime.storage import Location
 from . import bundle, chunks, folders, layouts, settings
 from .rewriting import ChunkSource, Rewrite
 
 _PARAMS = "params"
+_LENGTH = "max_target_length"
 _CASTABLE = ("float64", *layouts.FLOAT_TYPES)
 _CACHE_BYTES = 128 * 2**20
 
@@ -46,7 +48,7 @@ def plan_copy(source: str, out: Location, params_only: bool = False, dtype: str 
         if not (leaves := _parameters(manifest.leaves, stored)):
             held = ", ".join(sorted({leaf.label.partition("/")[0] for leaf in manifest.leaves}))
             raise UsageError(f"{stored.location} has no `{_PARAMS}` at the top of its state, only: {held}.")
-        manifest = _derived(manifest, leaves, out, {"copied_from": str(stored.location)})
+        manifest = _derived(manifest, leaves, out, {"copied_from": str(stored.location)}, stored)
     elif out.name.isdecimal() and int(out.name) != manifest.step:
         raise UsageError(
             f"{stored.location} is step {manifest.step}, so a run could not resume from it as {out}. Keep "
@@ -62,10 +64,11 @@ def plan_copy(source: str, out: Location, params_only: bool = False, dtype: str 
 def plan_average(sources: Sequence[str], out: Location, dtype: str | None = None) -> Rewrite:
     """As `plan_copy`, for the mean of several steps' parameters, or of their states if they have none.
 
-    It is summed in float64 and rounded once. Whatever is no float comes from the highest step.
+    It is summed in float64 and rounded once. All that is no float of 16 bits or more must be the same
+    in every step: the mean of quantised weights' codes, or of their scales, is not that of the weights.
 
     Raises:
-        MismatchError: the steps are not of the same model.
+        MismatchError: the steps are not of the same model; or, while writing, such an array differs.
     """
     steps = sorted(map(open_checkpoint, sources), key=lambda stored: stored.step or 0)
     manifests = [_manifest_of(stored) for stored in steps]
@@ -83,11 +86,15 @@ def plan_average(sources: Sequence[str], out: Location, dtype: str | None = None
             chunks.rechunked(stored, leaves[leaf.path], leaf.chunk_shape, _CACHE_BYTES // len(steps))
             for stored, leaves in zip(steps, held, strict=True)
         ]
-        is_float = jnp.issubdtype(leaf.numpy_dtype, jnp.inexact)
-        return functools.partial(_mean, readers) if is_float else readers[-1]
+        stored = held[-1][leaf.path].numpy_dtype
+        if jnp.issubdtype(stored, jnp.inexact) and stored.itemsize > 1:
+            return functools.partial(_mean, readers)
+        return functools.partial(_same, readers, leaf)
 
     origin = {"average_of": [str(stored.location) for stored in steps]}
-    manifest = _derived(manifests[-1], list(held[-1].values()), out, origin)
+    manifest = _derived(manifests[-1], list(held[-1].values()), out, origin, steps[-1])
+    if manifest.config and (lengths := [(x.config or {}).get(_LENGTH, 0) for x in manifests])[-1]:
+        manifest = dataclasses.replace(manifest, config=manifest.config | {_LENGTH: max(lengths)})
     doubts = sorted({doubt for each in manifests for doubt in each.doubts})
     manifest = dataclasses.replace(manifest, metrics=None, time=time.time(), doubts=doubts)
     return _rewrite(manifest, read, steps[-1], out, dtype)
@@ -135,10 +142,14 @@ def _parameters(leaves: list[Leaf], stored: Checkpoint) -> list[Leaf]:
     return own_item or [leaf for leaf in stored.leaves.values() if leaf.keys[0] == _PARAMS]
 
 
-def _derived(manifest: Manifest, leaves: list[Leaf], out: Location, origin: dict[str, Any]) -> Manifest:
+def _derived(
+    manifest: Manifest, leaves: list[Leaf], out: Location, origin: dict[str, Any], source: Checkpoint
+) -> Manifest:
     """For a part of one tree, which is no longer a step that its run could resume from."""
+    config, trained_with = manifest.config, bundle.trained_with(source)
     return dataclasses.replace(
         manifest,
+        config=config | {bundle.TRAINED_WITH: trained_with} if config and trained_with else config,
         step=int(out.name) if out.name.isdecimal() else manifest.step,
         metadata=manifest.metadata if manifest.layout == "orbax" else origin,
         items={leaves[0].item: manifest.items[leaves[0].item]},
@@ -150,7 +161,9 @@ def _require_same_model(
     one: Checkpoint, its: dict[str, Leaf], other: Checkpoint, theirs: dict[str, Leaf]
 ) -> None:
     def described(leaves: dict[str, Leaf], path: str) -> str:
-        return leaves[path].type_name if path in leaves else "absent"
+        if not (leaf := leaves.get(path)):
+            return "absent"
+        return leaf.type_name if leaf.has_chunks else f"{leaf.type_name} {leaf.text!r}"
 
     configs = [(stored.manifest and stored.manifest.config) or {} for stored in (one, other)]
     problems = [
@@ -158,6 +171,9 @@ def _require_same_model(
         for flag, (was, now) in config_changes(*configs).items()
         if flag in settings.SHAPELESS_FLAGS
     ]
+    was, now = (bundle.trained_with(stored).get("tokenizer") for stored in (one, other))
+    if was and now and was != now:
+        problems.append(f"the tokenizer: {was} and {now}")
     if {layouts.is_scanned(one), layouts.is_scanned(other)} == {True, False}:
         problems.append("one has scanned layers, and the other has not")
     if one.has_orbax_layout != other.has_orbax_layout and "llama3.1" in (x.get("rope_type") for x in configs):
@@ -169,6 +185,16 @@ def _require_same_model(
     ]
     if problems:
         raise MismatchError(f"{one.location} and {other.location} cannot be averaged:{listing(problems)}")
+
+
+def _same(readers: list[Callable[[Index], np.ndarray]], leaf: Leaf, index: Index) -> np.ndarray:
+    first = readers[0](index)
+    if any(read(index).tobytes() != first.tobytes() for read in readers[1:]):
+        raise MismatchError(
+            f"{leaf.label} differs among the steps, and {leaf.dtype} values have no mean. Average the "
+            f"weights before they are quantised, and keep counters outside `{_PARAMS}`."
+        )
+    return first
 
 
 @np.errstate(all="ignore")
@@ -190,20 +216,14 @@ def _rewrite(
 
     def read_retyped(leaf: Leaf) -> Callable[[Index], np.ndarray]:
         values = read(leaf)
-        return lambda index: _cast(values(index), leaf)
+        if leaf.dtype == model.tree(leaf.item)[leaf.name].dtype:  # a mean is only rounded
+            return lambda index: values(index).astype(leaf.numpy_dtype, copy=False)
+        are_weights = _PARAMS in (leaf.item, leaf.keys[0])
+        return lambda index: chunks.cast(values(index), leaf.numpy_dtype, leaf.label, are_weights)
 
-    config = manifest.config
+    config, metadata = redact(manifest.config), redact(manifest.metadata)
     if config and "weight_dtype" in config and dtype in ("float32", "bfloat16"):
         config = {**config, "weight_dtype": dtype}
-    manifest = dataclasses.replace(manifest, config=config, leaves=list(map(retyped, manifest.leaves)))
+    leaves = list(map(retyped, manifest.leaves))
+    manifest = dataclasses.replace(manifest, config=config, metadata=metadata, leaves=leaves)
     return Rewrite(manifest, read_retyped, model, bundle.for_copy(model, manifest, out.name))
-
-
-@np.errstate(all="ignore")
-def _cast(values: np.ndarray, leaf: Leaf) -> np.ndarray:
-    if values.dtype == leaf.numpy_dtype:
-        return values
-    cast = values.astype(leaf.numpy_dtype)
-    if (lost := ~np.isfinite(cast) & np.isfinite(values)).any():
-        raise UsageError(f"{leaf.label} holds {values[lost][0]}, which is too large for {leaf.dtype}.")
-    return cast

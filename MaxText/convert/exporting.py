@@ -1,6 +1,5 @@
 """From a checkpoint, ours or MaxText's, to a Hugging Face Llama."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,12 +8,11 @@ import numpy as np
 
 from ..checkpointing import Leaf, open_checkpoint
 from ..checkpointing.directory.finding import naming_damage
-from ..checkpointing.format.manifest import ITERATOR
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
 from ..pyconfig.sources import Settings
-from ..runtime.errors import DamageError, MismatchError, UsageError
+from ..runtime.errors import MismatchError, UsageError
 from ..runtime.storage import locate
 from . import bundle, chunks, folders, layouts, safetensors, settings, tensors, tokenizers
 
@@ -25,7 +23,7 @@ _ARGUMENTS = (*_STORED_FLAGS, "weight_dtype", "scan_layers", "model_name")
 class Export:
     """Checks all that can be checked, and writes nothing until `run`.
 
-    A flag comes from `arguments`, or else the stored shapes, the stored config or the defaults.
+    A flag comes from `arguments`, or else the stored shapes or the stored config. None is guessed.
     """
 
     def __init__(self, step: str, out: str, arguments: Sequence[str] = ()) -> None:
@@ -40,16 +38,14 @@ class Export:
         known = settings.stated({flag: saved[flag] for flag in _STORED_FLAGS if flag in saved}, "as saved")
         known |= settings.stated(self._flags_from_shapes(), "from the shapes") | chosen
         self.config = self._with_type(settings.model_config(known), chosen)
-        self.assumed = {
-            flag: value for flag, value in settings.flags_in_use(self.config).items() if flag not in known
-        }
-        """The defaults that were taken for want of anything better."""
+        self._length = self.config.max_target_length if "max_target_length" in known else 0
         self._parameters = tensors.parameters(self.config)
         tensors.require_shapes(
             {path: leaf.shape for path, leaf in self._leaves.items()},
             {parameter.path: parameter.shape for parameter in self._parameters},
             f"{stored.location} cannot be written as a Llama with these settings",
         )
+        settings.require_stated(self.config, known, stored.location)
         self._interleaved = layouts.is_interleaved(self.config, stored)
         self.tokenizer = self._find_tokenizer(saved, chosen)
         self.nbytes = sum(leaf.nbytes for leaf in self._leaves.values())
@@ -102,9 +98,17 @@ class Export:
         kind, path = self.config.tokenizer_type, self.config.tokenizer_path
         adds_bos = saved.get("add_bos") is not False
         if path:
-            is_told = kind != "bytes" and ("tokenizer_type" in chosen or "tokenizer_path" not in chosen)
-            kind_found = kind if is_told else tokenizers.kind_at(path)
-            return tokenizers.for_export(kind_found, path, self._data_settings(), adds_bos)
+            trained_with = bundle.trained_with(self.stored)
+            trained_kind = trained_with.get("tokenizer", "").partition(" ")[0]
+            if kind == "bytes" or ("tokenizer_path" in chosen and "tokenizer_type" not in chosen):
+                kind = tokenizers.kind_at(path, preferred=trained_kind)
+            try:
+                identity = tokenizers.gather(kind, path).identity
+                bundle.require_trained(self.stored, identity, path, is_named="tokenizer_path" in chosen)
+                return tokenizers.for_export(kind, path, trained_with, adds_bos, self._length)
+            except UsageError as error:
+                advice = "Pass the right one as tokenizer_path=FOLDER, or tokenizer_path= to export none."
+                raise UsageError(f"{error}\n{advice}") from None
         if "tokenizer_type" in chosen and kind != "bytes":
             raise UsageError(f"tokenizer_type={kind} needs a tokenizer_path.")
         # bytes is also the default, and so what a run says that never tokenized anything.
@@ -112,15 +116,10 @@ class Export:
             kind == "bytes" and saved.get("tokenize_train_data") and self.config.vocab_size > BYTE_EOS
         )
         wanted = "tokenizer_type" in chosen or (read_bytes and "tokenizer_path" not in chosen)
-        return tokenizers.for_bytes(adds_bos) if wanted else None
-
-    def _data_settings(self) -> Mapping[str, Any] | None:
-        """Only this trainer's data position has them. Damage to it does not stand in the way of an export."""
-        with contextlib.suppress(DamageError):
-            positions = self.stored.positions(ITERATOR)
-            if positions and isinstance(first := positions[0], Mapping):
-                return found if isinstance(found := first.get("settings"), Mapping) else None
-        return None
+        if not wanted:
+            return None
+        bundle.require_trained(self.stored, "bytes", "the byte tokenizer")
+        return tokenizers.for_bytes(adds_bos)
 
     def run(self, file_bytes: float, on_progress: Callable[[int], None] = lambda nbytes: None) -> None:
         """config.json comes last: without it, nothing takes the folder for a model."""
@@ -131,7 +130,7 @@ class Export:
         safetensors.write_model(self.out, shapes, self.config.weight_dtype, arrays, file_bytes)
         # Left out, the ids would be taken for Llama 2's.
         tokenizer = self.tokenizer or tokenizers.Companions({}, {"bos_token_id": None, "eos_token_id": None})
-        content = settings.to_hugging_face(self.config) | tokenizer.config
+        content = settings.to_hugging_face(self.config, self._length, tokenizer.config)
         for name, data in (*tokenizer.files.items(), (tokenizers.MODEL_CONFIG, folders.as_json(content))):
             (self.out / name).write_bytes(data)
 

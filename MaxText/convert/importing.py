@@ -14,6 +14,7 @@ from ..data.extras import require
 from ..model.parameters import LAYER_AXIS
 from ..runtime.errors import MismatchError, StorageError, UsageError
 from ..runtime.log import logger
+from ..runtime.redaction import redact
 from ..runtime.storage import Location, locate
 from . import bundle, folders, safetensors, settings, tensors, tokenizers
 from .safetensors import StoredTensor
@@ -39,12 +40,13 @@ class Import:
         chosen = settings.given(arguments, ("weight_dtype", "scan_layers"))
         self._source = source
         # The config first, so that a model that is refused is not downloaded.
-        found = settings.from_hugging_face(_read_config(_fetch(source, revision, [MODEL_CONFIG])), source)
+        theirs = _read_config(_fetch(source, revision, [MODEL_CONFIG]))
+        found, self._length = settings.from_hugging_face(theirs, source), theirs.get(settings.CONTEXT_LENGTH)
         self.config = settings.model_config(
             settings.stated({"scan_layers": False}, "import") | found | chosen
         )
         wanted = [MODEL_CONFIG, "model*.safetensors", safetensors.INDEX, *tokenizers.FILES]
-        self._folder = _fetch(source, revision, wanted)
+        self._folder = _fetch(source, revision, [*wanted, f"{tokenizers.NAMED_TEMPLATES}/*.jinja"])
         self._tensors = self._without_spares(safetensors.open_model(self._folder))
         self._parameters = tensors.parameters(self.config)
         tensors.require_shapes(
@@ -77,14 +79,17 @@ class Import:
         tokenizer = self._find_tokenizer()
         flags = (*settings.MODEL_FLAGS, "scan_layers", "weight_dtype")
         described = {flag: getattr(self.config, flag) for flag in flags}
-        if tokenizer:
+        if isinstance(self._length, int) and self._length > 0:
+            described["max_target_length"] = self._length
+        if tokenizer.content.keys() & tokenizers.MAIN_FILES.values():
             described |= {
                 "tokenizer_type": tokenizer.kind,
                 "tokenizer_path": str(self.out / bundle.TOKENIZER),
+                bundle.TRAINED_WITH: {"tokenizer": tokenizer.identity, "bos_id": None, "eos_id": None},
             }
-        with CheckpointManager(self.out, _SAVING, config=described) as manager:
+        with CheckpointManager(self.out, _SAVING, config=redact(described)) as manager:
             state = tree.nest(leaves, values)
-            manager.save(0, state, metadata={bundle.IMPORTED: self._source}, force=True)
+            manager.save(0, state, metadata={bundle.IMPORTED: redact(self._source)}, force=True)
         for path, content in bundle.files(self.config, self.out.name, "0", tokenizer).items():
             (self.out / path).write_bytes(content)
 
@@ -101,12 +106,12 @@ class Import:
             layer[...] = convert(tensor)
         return stack
 
-    def _find_tokenizer(self) -> tokenizers.Files | None:
+    def _find_tokenizer(self) -> tokenizers.Files:
         files = tokenizers.read_files(self._folder)
         if kind := next((kind for kind, main in tokenizers.MAIN_FILES.items() if main in files), None):
             return tokenizers.Files(kind, files)
-        logger.warning("%s has no tokenizer. Set tokenizer_type and tokenizer_path to train.", self._source)
-        return None
+        logger.warning("%s has no tokenizer. The trainer will ask for one.", self._source)
+        return tokenizers.Files("huggingface", files)
 
 
 def _read_config(folder: Location) -> dict[str, Any]:

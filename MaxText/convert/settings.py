@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..pyconfig import Config, configs_folder
+from ..pyconfig.presets import preset_file
 from ..pyconfig.resolve import resolve
 from ..pyconfig.sources import Setting, Settings, gather
 from ..runtime.errors import UsageError, listing
@@ -32,6 +33,7 @@ SHAPELESS_FLAGS = ("normalize_embedding_logits", *_CONSTANTS, "rope_type", *_LLA
 """What the model computes depends on these, but no shape does."""
 MODEL_FLAGS = (*_SHAPES, *SHAPELESS_FLAGS)
 TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_path")
+CONTEXT_LENGTH = "max_position_embeddings"
 
 # What our model can be. A key that is absent or null has the first of these values.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -76,6 +78,17 @@ def flags_in_use(config: Config) -> dict[str, Any]:
     return {flag: getattr(config, flag) for flag in MODEL_FLAGS if flag not in idle}
 
 
+def require_stated(config: Config, known: Settings, source: object) -> None:
+    """A preset speaks for every flag, and rope_type=llama3.1 for Llama 3.1's constants."""
+    missing = [flag for flag in flags_in_use(config) if flag not in (*known, *_LLAMA3_ROPE)]
+    if missing and not preset_file(config.model_name):
+        raise UsageError(
+            f"{source} does not state {', '.join(missing)}, and no shape shows a wrong value. Add what it "
+            "was trained with as key=value, or its model_name. MaxText's defaults are: "
+            + " ".join(f"{flag}={getattr(config, flag)}" for flag in missing)
+        )
+
+
 def from_hugging_face(content: Mapping[str, Any], source: object) -> Settings:
     """Refuses, by name, every setting that our model cannot reproduce."""
     theirs = _THEIR_DEFAULTS | {key: value for key, value in content.items() if value is not None}
@@ -114,14 +127,18 @@ def _unsupported(theirs: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}={json.dumps(theirs[key])} (supported: {', '.join(map(json.dumps, values))})"
 
 
-def to_hugging_face(config: Config) -> dict[str, Any]:
-    """In the spelling of transformers 4, which 5 reads too."""
+def to_hugging_face(config: Config, length: int, inherited: Mapping[str, Any]) -> dict[str, Any]:
+    """In the spelling of transformers 4, which 5 reads too.
+
+    `length` is the trained context length, or 0. `inherited` has the entries that came with the tokenizer.
+    """
 
     def renamed(names: Mapping[str, str]) -> dict[str, Any]:
         return {name: getattr(config, flag) for flag, name in names.items()}
 
     scaled = config.rope_type == "llama3.1"
     stretched = round(config.rope_original_max_position * config.rope_scaling_factor)
+    length = max(length, inherited.get(CONTEXT_LENGTH) or stretched * scaled)
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -130,6 +147,7 @@ def to_hugging_face(config: Config) -> dict[str, Any]:
         "mlp_bias": False,
         **renamed(_SHAPES | _CONSTANTS),
         "rope_scaling": {"rope_type": "llama3", **renamed(_LLAMA3_ROPE)} if scaled else None,
-        "max_position_embeddings": max(config.max_target_length, stretched if scaled else 2048),
         "torch_dtype": config.weight_dtype,
+        **inherited,
+        **({CONTEXT_LENGTH: length} if length else {}),
     }

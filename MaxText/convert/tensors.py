@@ -13,6 +13,7 @@ from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
 from ..runtime.errors import MismatchError, listing
 from ..runtime.log import logger
+from .chunks import cast
 
 Shape = tuple[int, ...]
 
@@ -58,11 +59,11 @@ class Tensor:
 
     def to_ours(self, theirs: np.ndarray, dtype: Any) -> np.ndarray:
         ours = theirs.T.reshape(self.our_shape) if self.input_axes else theirs
-        return _scaled(ours, 1 / self.factor, dtype)
+        return cast(_scaled(ours, 1 / self.factor), dtype, self.name, are_weights=True)
 
     def to_theirs(self, ours: np.ndarray, dtype: Any) -> np.ndarray:
         theirs = ours.reshape(self.shape[::-1]).T if self.input_axes else ours
-        return _scaled(theirs, self.factor, dtype)
+        return cast(_scaled(theirs, self.factor), dtype, self.name, are_weights=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +108,8 @@ def _factor(config: Config, name: str) -> float:
     return 1.0
 
 
-def _scaled(array: np.ndarray, factor: float, dtype: Any) -> np.ndarray:
-    if factor != 1:
-        array = np.multiply(array, np.float32(factor), dtype=np.float32)
-    return array.astype(dtype, order="C", copy=False)
+def _scaled(array: np.ndarray, factor: float) -> np.ndarray:
+    return array if factor == 1 else np.multiply(array, np.float32(factor), dtype=np.float32)
 
 
 def scaling_rounds(config: Config) -> bool:

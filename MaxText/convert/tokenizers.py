@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..data.tokenizer import BYTE_BOS, BYTE_EOS, Marks, Tokenizer
-from ..runtime.errors import UsageError
+from ..runtime.redaction import HIDDEN, redact
 from ..runtime.storage import Location, locate
 from . import sentencepiece
 from .folders import as_json, parse_json
+from .settings import CONTEXT_LENGTH
 
 MODEL_CONFIG = "config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -23,10 +24,12 @@ FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
     _GENERATION_CONFIG,
 )
+NAMED_TEMPLATES = "additional_chat_templates"
 _CLASS = "PreTrainedTokenizerFast"  # which takes tokenizer.json as it is
-_INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
+_INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", CONTEXT_LENGTH)
 
 
 class Files(NamedTuple):
@@ -34,6 +37,10 @@ class Files(NamedTuple):
 
     kind: str
     content: dict[str, bytes]
+
+    @property
+    def identity(self) -> str:
+        return Tokenizer(self.kind, self.content[MAIN_FILES[self.kind]]).identity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +52,33 @@ class Companions:
 
 def read_files(folder: Location) -> dict[str, bytes]:
     """The config.json of the model that they came with goes along, for its special tokens."""
-    return {
-        name: (folder / name).read_bytes() for name in folder.children() if name in (*FILES, MODEL_CONFIG)
-    }
+    names = [name for name in folder.children() if name in (*FILES, MODEL_CONFIG)]
+    names += [f"{NAMED_TEMPLATES}/{x}" for x in (folder / NAMED_TEMPLATES).children() if x.endswith(".jinja")]
+    files = {name: (folder / name).read_bytes() for name in names}
+    for name in (MODEL_CONFIG, _TOKENIZER_CONFIG, _GENERATION_CONFIG):
+        # transformers has saved the arguments of from_pretrained here, the hub's token among them.
+        config = _json(files, name)
+        texts = {key: config[key] for key in ("chat_template", "added_tokens_decoder") if key in config}
+        if (clean := redact(config) | texts) != config:
+            files[name] = as_json({key: value for key, value in clean.items() if value != HIDDEN})
+    return files
 
 
-def kind_at(path: str) -> str:
-    """The tokenizer_type of a file or folder, by its names."""
-    is_json = path.endswith(".json") or MAIN_FILES["huggingface"] in locate(path).children()
-    return "huggingface" if is_json else "sentencepiece"
+def lengthened(files: dict[str, bytes], length: int) -> dict[str, bytes]:
+    """With no limit on the context below `length`."""
+    for name, key in ((MODEL_CONFIG, CONTEXT_LENGTH), (_TOKENIZER_CONFIG, "model_max_length")):
+        config = _json(files, name)
+        if isinstance(limit := config.get(key), int | float) and limit < length:
+            files = files | {name: as_json(config | {key: length})}
+    return files
+
+
+def kind_at(path: str, preferred: str) -> str:
+    """The tokenizer_type of a file or folder, by its names. A folder may hold both kinds."""
+    names = locate(path).children()
+    if MAIN_FILES.get(preferred) in names:
+        return preferred
+    return "huggingface" if path.endswith(".json") or MAIN_FILES["huggingface"] in names else "sentencepiece"
 
 
 def gather(kind: str, path: str) -> Files:
@@ -63,21 +88,17 @@ def gather(kind: str, path: str) -> Files:
     return Files(kind, read_files(location.parent if location.name == main else location) | {main: model})
 
 
-def for_export(kind: str, path: str, position: Mapping[str, Any] | None, adds_bos: bool) -> Companions:
-    """That tokenizer, for transformers.
-
-    `position` has the settings of the run's data position, which know the marks that it was trained with.
-    """
-    try:
-        tokenizer, files = Tokenizer.read(kind, path), gather(kind, path).content
-        marks = tokenizer.marks
-        if position and position.get("tokenizer") == tokenizer.identity:
-            trained = {key: position.get(key, usual) for key, usual in tokenizer.usual_marks.items()}
-            marks = marks | {key: mark for key, mark in trained.items() if mark is not None}
-        if kind == "sentencepiece":
-            files = _from_sentencepiece(files, marks, adds_bos)
-    except UsageError as error:
-        raise UsageError(f"{error}\nPass tokenizer_path=FOLDER, or tokenizer_path= to export none.") from None
+def for_export(
+    kind: str, path: str, trained_with: Mapping[str, Any], adds_bos: bool, length: int
+) -> Companions:
+    """That tokenizer, for transformers. `trained_with` is what `bundle.trained_with` gives."""
+    tokenizer, files = Tokenizer.read(kind, path), lengthened(gather(kind, path).content, length)
+    marks = tokenizer.marks
+    if trained_with:
+        trained = {key: trained_with.get(key, usual) for key, usual in tokenizer.usual_marks.items()}
+        marks = marks | {key: mark for key, mark in trained.items() if mark is not None}
+    if kind == "sentencepiece":
+        files = _from_sentencepiece(files, marks, adds_bos)
     files.setdefault(_TOKENIZER_CONFIG, as_json({"tokenizer_class": _CLASS}))
     inherited = {key: value for key, value in _json(files, MODEL_CONFIG).items() if key in _INHERITED}
     files.pop(MODEL_CONFIG, None)
@@ -113,7 +134,7 @@ def _from_sentencepiece(files: dict[str, bytes], marks: Marks, adds_bos: bool) -
         "eos_token": eos,
         "unk_token": sentencepiece.unknown_piece(proto),
         # In training the text "<s>" was only text. A chat template, though, writes special tokens that way.
-        "split_special_tokens": "chat_template" not in declared and "chat_template.jinja" not in files,
+        "split_special_tokens": not any("chat_template" in name for name in (*declared, *files)),
     }
     files = {name: content for name, content in files.items() if name != MAIN_FILES["huggingface"]}
     if sentencepiece.fits_json(proto):

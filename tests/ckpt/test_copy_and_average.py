@@ -143,16 +143,58 @@ def test_an_average_is_the_mean_rounded_once_whatever_the_chunks(tmp_path):
     placed = [values[0], states.place(values[1], states.mesh_of((8,)), None, "x"), values[2]]
     steps = []
     for step, (w, cap) in enumerate(zip(placed, (5e-5, 2e-5, 1e-4), strict=True)):
-        state = state_with(w) | {"params": {"w": w, "count": np.arange(2) + step}}
+        state = state_with(w) | {"params": {"w": w, "count": np.arange(2)}}
         steps.append(save(tmp_path, {step: state}, checkpoint_storage_concurrent_gb=cap) / str(step))
     assert len({checkpointing.open_checkpoint(x).leaves["params.w"].chunk_shape for x in steps}) == 3
 
     mean = values.astype(np.float64).mean(axis=0)
     for dtype, flags in ((jnp.bfloat16, ()), (np.float32, ("--dtype", "float32"))):
         ckpt_json("average", *reversed(steps), out := tmp_path / np.dtype(dtype).name / "mean", *flags)
-        expected = {"params": {"w": mean.astype(dtype), "count": np.arange(2) + 2}}
+        expected = {"params": {"w": mean.astype(dtype), "count": np.arange(2)}}
         states.assert_same(checkpointing.load(out), expected)
     assert ckpt_json("inspect", out)["metadata"] == {"average_of": list(map(str, steps))}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.array([1, n], np.int8),
+        lambda n: np.array([1, n], jnp.float8_e4m3fn),
+        lambda n: np.array([True, n == 1]),
+        lambda n: n,
+        lambda n: 2**70 + n,
+        jax.random.key,
+        str,
+    ],
+)
+def test_what_has_no_mean_must_be_the_same_in_every_step(tmp_path, make):
+    by_step = {
+        step: {"params": {"codes": make(step // 3), "scale": np.full(2, 1.0 * step)}} for step in (1, 2, 3)
+    }
+    run = save(tmp_path / "run", by_step)
+    assert "params/codes" in refusal("average", run / "1", run / "2", run / "3", tmp_path / "mean")
+    ckpt_json("average", run / "1", run / "2", tmp_path / "mean")
+    assert checkpointing.load(tmp_path / "mean")["params"]["scale"].tolist() == [1.5, 1.5]
+
+
+@pytest.mark.parametrize("stored", [np.float32, jnp.bfloat16])
+def test_a_cast_turns_nothing_into_zeros_but_the_odd_weight(tmp_path, stored):
+    stray = np.array([1e-10, 0, -0.0, *[0.02] * 2000], stored)
+    run = save(
+        tmp_path / "run",
+        {1: {"params": {"w": stray}, "nu": stray}, 2: {"params": {"w": stray[:50]}}},
+    )
+    half = (tmp_path / "out", "--dtype", "float16")
+    assert "nu holds values such as 1e-10, which are zero in float16" in refusal("copy", run / "1", *half)
+    assert "params/w holds values" in refusal("copy", run / "2", *half)
+    assert "params/w holds values" in refusal("average", run / "2", run / "2", *half)
+    ckpt_json("copy", run / "1", *half, "--params-only")
+
+
+def test_a_mean_may_round_to_zero_in_its_own_type(tmp_path):
+    run = save(tmp_path, {step: {"w": np.array([6e-8 * step], np.float16)} for step in (0, 1)})
+    ckpt_json("average", run / "0", run / "1", tmp_path / "mean")
+    assert not checkpointing.load(tmp_path / "mean")["w"].any()
 
 
 def test_steps_of_different_models_are_not_averaged(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from MaxText.ckpt import output
 from MaxText.ckpt.__main__ import COMMANDS, main
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal, save
+from tests.ckpt.tool import FIXTURES, UNSTATED, ckpt, ckpt_json, refusal, save
 from tests.support.processes import environment, run_job
 from tests.support.states import contents
 
@@ -36,7 +36,7 @@ def test_a_closed_pipe_is_no_error_and_the_hosts_job_and_accelerators_are_left_a
     job = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:0", "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "1"}
     reader, writer = os.pipe()
     os.close(reader)
-    ckpt("export", FIXTURES / "scanned", tmp_path / "model")
+    ckpt("export", FIXTURES / "scanned", tmp_path / "model", *UNSTATED)
     result = subprocess.run(
         [sys.executable, "-m", "MaxText.ckpt", "import", tmp_path / "model", tmp_path / "out"],
         env=environment({"JAX_PLATFORMS": "tpu", **job}),

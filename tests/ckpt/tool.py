@@ -13,6 +13,8 @@ from tests.support import states
 from tests.support.processes import REPOSITORY, Result
 
 FIXTURES = REPOSITORY / "tests/fixtures/maxtext"
+UNSTATED = ("rope_max_timescale=1e4", "rope_type=default", "normalization_layer_epsilon=1e-5")
+"""What `export` must be told of a step with no config."""
 
 
 def ckpt(*arguments):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import tokenizers
 
+from MaxText import pyconfig
 from MaxText.data.tokenizer import Tokenizer
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal
+from tests.ckpt.tool import FIXTURES, UNSTATED, ckpt, ckpt_json, refusal
 from tests.convert import llama, ours
 from tests.model import small
 
@@ -15,21 +16,39 @@ SCANNED = FIXTURES / "scanned"
 
 
 @pytest.mark.parametrize("name", ["scanned", "unscanned"])
-def test_maxtexts_checkpoint_is_exported_from_its_shapes_and_the_defaults(tmp_path, name):
-    printed = ckpt("export", FIXTURES / name / "checkpoints/20/items", tmp_path).stdout
+def test_maxtexts_checkpoint_is_exported_from_its_shapes_and_the_arguments(tmp_path, name):
+    printed = ckpt("export", FIXTURES / name / "checkpoints/20/items", tmp_path, *UNSTATED).stdout
     tokens, expected = ours.reference(name)
     np.testing.assert_allclose(llama.logits(*llama.read(tmp_path), tokens), expected, atol=1e-5)
-    assert "rope_max_timescale=10000" in printed
     assert "No tokenizer was written" in printed
     assert sorted(file.name for file in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
 
 
 def test_arguments_supply_what_the_shapes_cannot(tmp_path):
-    report = ckpt_json("export", SCANNED, tmp_path, "rope_max_timescale=5e5", "weight_dtype=bfloat16")
+    ckpt_json("export", SCANNED, tmp_path, *UNSTATED[1:], "rope_max_timescale=5e5", "weight_dtype=bfloat16")
     config, weights = llama.read(tmp_path)
     assert (config["rope_theta"], config["torch_dtype"]) == (500_000, "bfloat16")
     assert {array.dtype.name for array in weights.values()} == {"bfloat16"}
-    assert report["assumed"] == {"normalization_layer_epsilon": 1e-5, "rope_type": "default"}
+    assert "max_position_embeddings" not in config
+
+
+@pytest.mark.parametrize("left_out", UNSTATED)
+def test_a_setting_that_nothing_states_is_refused_by_name(tmp_path, left_out):
+    ckpt_json("copy", SCANNED, copy := tmp_path / "copy")
+    given = [flag for flag in UNSTATED if flag != left_out]
+    for step in (SCANNED, copy):
+        said = refusal("export", step, tmp_path / "out", *given, "model_name=default")
+        assert f"does not state {left_out.partition('=')[0]}, and" in said
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_preset_states_the_settings_and_tied_logits_need_one_more(tmp_path):
+    config = small.config(logits_via_embedding=True)
+    run = ours.save(tmp_path / "tied", {"params": small.params(config)})
+    assert "does not state normalize_embedding_logits," in refusal("export", run, tmp_path / "a", *UNSTATED)
+    config = pyconfig.initialize(["base.yml", "model_name=tiny", "run_name=r", "dataset_type=synthetic"], {})
+    run = ours.save(tmp_path / "tiny", {"params": small.params(config)})
+    ckpt_json("export", run, tmp_path / "b", "model_name=tiny")
 
 
 @pytest.mark.parametrize(
@@ -43,7 +62,7 @@ def test_arguments_supply_what_the_shapes_cannot(tmp_path):
     ],
 )
 def test_a_wrong_argument_is_refused_before_anything_is_written(tmp_path, argument, named):
-    assert named in refusal("export", SCANNED, tmp_path / "out", argument)
+    assert named in refusal("export", SCANNED, tmp_path / "out", *UNSTATED, argument)
     assert not (tmp_path / "out").exists()
 
 
@@ -77,7 +96,7 @@ def test_an_export_that_fails_does_not_look_like_a_model(tmp_path):
     config = small.config(scan_layers=False)
     run = ours.save(tmp_path / "run", {"params": small.params(config)}, checkpoint_storage_use_ocdbt=False)
     (run / "0/items/params.params.token_embedder.embedding/c/0/0").write_bytes(b"damaged")
-    assert "0 is damaged" in refusal("export", run, tmp_path / "out", "--file-mib", "0")
+    assert "0 is damaged" in refusal("export", run, tmp_path / "out", *UNSTATED, "--file-mib", "0")
     assert {file.suffix for file in (tmp_path / "out").iterdir()} == {".safetensors"}
 
 
@@ -96,9 +115,9 @@ def test_the_byte_tokenizer_becomes_one_that_hugging_face_reads(tmp_path):
 
 
 def test_a_lone_tokenizer_file_is_given_the_names_that_transformers_expects(tmp_path):
-    ckpt_json("export", SCANNED, tmp_path / "bytes", "tokenizer_type=bytes")
+    ckpt_json("export", SCANNED, tmp_path / "bytes", *UNSTATED, "tokenizer_type=bytes")
     lone = (tmp_path / "bytes/tokenizer.json").rename(tmp_path / "mine.json")
-    files = ckpt_json("export", SCANNED, tmp_path / "out", f"tokenizer_path={lone}")["files"]
+    files = ckpt_json("export", SCANNED, tmp_path / "out", *UNSTATED, f"tokenizer_path={lone}")["files"]
     assert files == ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     assert (tmp_path / "out/tokenizer.json").read_bytes() == lone.read_bytes()
     assert llama.read(tmp_path / "out")[0]["bos_token_id"] == 256

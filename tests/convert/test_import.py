@@ -11,7 +11,7 @@ import pytest
 
 from MaxText import checkpointing, pyconfig
 from MaxText.runtime.storage import locate
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal
+from tests.ckpt.tool import FIXTURES, UNSTATED, ckpt, ckpt_json, refusal
 from tests.convert import llama, ours
 from tests.convert.llama import CONFIG, LLAMA3_ROPE
 from tests.support.processes import QUICK, run_job
@@ -51,7 +51,7 @@ def test_a_model_goes_in_with_its_logits_and_comes_out_with_its_weights(
     expected = llama.logits(config, weights)
     np.testing.assert_allclose(imported_logits(tmp_path / "out"), expected, atol=5e-5)
 
-    assert ckpt_json("export", tmp_path / "out", tmp_path / "back")["assumed"] == {}
+    ckpt_json("export", tmp_path / "out", tmp_path / "back")
     config_back, weights_back = llama.read(tmp_path / "back")
     np.testing.assert_allclose(llama.logits(config_back, weights_back), expected, atol=5e-6)
     assert weights_back.keys() == weights.keys()
@@ -63,7 +63,7 @@ def test_a_model_goes_in_with_its_logits_and_comes_out_with_its_weights(
 
 @pytest.mark.slow
 def test_the_config_trains_as_it_is_with_the_models_own_tokenizer(tmp_path):
-    ckpt("export", FIXTURES / "scanned", tmp_path / "bytes", "tokenizer_type=bytes")
+    ckpt("export", FIXTURES / "scanned", tmp_path / "bytes", *UNSTATED, "tokenizer_type=bytes")
     source = llama.write(
         tmp_path / "model", CONFIG | {"eos_token_id": [257, 9], "max_position_embeddings": 77}
     )
@@ -243,7 +243,7 @@ def test_exporting_scanned_layers_holds_a_few_tensors_and_never_a_stack(tmp_path
     ours.save(tmp_path / "small chunks", state, checkpoint_storage_concurrent_gb=16 * tensor / 2**30)
     tracemalloc.start()
     try:
-        ckpt_json("export", tmp_path / "small chunks", tmp_path / "back", "--file-mib", "0")
+        ckpt_json("export", tmp_path / "small chunks", tmp_path / "back", *UNSTATED, "--file-mib", "0")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -14,7 +14,7 @@ import pytest
 from MaxText import checkpointing, model
 from MaxText.checkpointing.format.stock.checkpoint import StockCheckpoint
 from MaxText.runtime.log import logger
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, copy_of_maxtext_run
+from tests.ckpt.tool import FIXTURES, UNSTATED, ckpt, ckpt_json, copy_of_maxtext_run
 from tests.convert import llama, ours
 from tests.model import small
 from tests.support import states
@@ -152,8 +152,8 @@ def test_our_parameters_lie_where_maxtext_looks_for_them(tmp_path):
 
 @pytest.mark.slow
 def test_maxtexts_llama3_pairing_is_reordered_on_load_and_on_export(tmp_path):
-    ckpt("export", FIXTURES / "scanned", tmp_path / "plain")
-    ckpt("export", FIXTURES / "scanned", tmp_path / "llama3", "rope_type=llama3.1")
+    ckpt("export", FIXTURES / "scanned", tmp_path / "plain", *UNSTATED)
+    ckpt("export", FIXTURES / "scanned", tmp_path / "llama3", *UNSTATED[::2], "rope_type=llama3.1")
     their_config, reordered = llama.read(tmp_path / "llama3")
     expected = llama.logits(their_config, llama.read(tmp_path / "plain")[1], interleaved=True)
     np.testing.assert_allclose(llama.logits(their_config, reordered), expected, atol=1e-9)

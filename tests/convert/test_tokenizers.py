@@ -13,7 +13,7 @@ import tokenizers
 
 from MaxText import checkpointing
 from MaxText.data.tokenizer import Tokenizer
-from tests.ckpt.tool import FIXTURES, ckpt_json
+from tests.ckpt.tool import FIXTURES, UNSTATED, ckpt_json
 from tests.model import small
 from tests.support import states
 
@@ -45,7 +45,7 @@ def exported(folder, options):
         sentence_iterator=iter(LINES), model_writer=model, vocab_size=400, minloglevel=2, **options
     )
     (file := folder.with_suffix(".model")).write_bytes(model.getvalue())
-    ckpt_json("export", FIXTURES / "scanned", folder, f"tokenizer_path={file}")
+    ckpt_json("export", FIXTURES / "scanned", folder, *UNSTATED, f"tokenizer_path={file}")
     encoder = Tokenizer.read("sentencepiece", str(file)).load()
     return lambda text: [*encoder.bos, *encoder.encode(text.encode()).tolist()]
 
@@ -78,7 +78,9 @@ def test_transformers_gives_the_same_ids(tmp_path):
 @pytest.mark.parametrize(("trained_with", "ends"), [({"eos_id": 256}, 256), ({}, [256, 257])])
 def test_generation_ends_at_the_token_that_ended_the_runs_documents(tmp_path, trained_with, ends):
     """A position without ids is that of a run which began when the config's tokens were not read."""
-    ckpt_json("export", FIXTURES / "scanned", folder := tmp_path / "tokenizer", "tokenizer_type=bytes")
+    ckpt_json(
+        "export", FIXTURES / "scanned", folder := tmp_path / "tokenizer", *UNSTATED, "tokenizer_type=bytes"
+    )
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<s>"}')
     for name in ("config.json", "generation_config.json"):
         (folder / name).write_text('{"eos_token_id": 256}')

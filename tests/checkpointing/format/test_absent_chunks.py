@@ -12,12 +12,11 @@ import tensorstore
 from MaxText import checkpointing
 from MaxText.checkpointing import orbax
 from MaxText.runtime.storage import locate
-from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal
+from tests.ckpt.tool import FIXTURES, UNSTATED, ckpt, ckpt_json, refusal
 from tests.model import small
 from tests.support.states import contents, files_in, restore
 
 ARRAY = "params.params.token_embedder.embedding"
-FLAGS = ("rope_max_timescale=1e4", "rope_type=default", "normalization_layer_epsilon=1e-5")
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +66,7 @@ def assert_every_way_in_refuses(run, state, out, words):
         ("diff", run / "1", run / "2"),
         ("copy", run, out / "copy"),
         ("average", run / "1", run / "2", out / "mean"),
-        ("export", run, out / "model", *FLAGS),
+        ("export", run, out / "model", *UNSTATED),
     ):
         assert words in refusal(*command)
     assert not contents(out)
