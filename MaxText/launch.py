@@ -21,8 +21,8 @@ from collections.abc import Callable, Sequence
 from . import pyconfig
 from .launching.processes import Environments, Grace, Supervisor
 from .launching.restarts import RestartPolicy, made_progress, newest_steps
-from .runtime import cluster
 from .runtime.errors import EXIT_PREEMPTED, CheckpointError, UsageError
+from .runtime.job import cluster
 from .runtime.log import log_to_console, logger
 
 

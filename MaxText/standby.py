@@ -8,7 +8,7 @@ import os
 import runpy
 import sys
 
-from .runtime import launcher
+from .runtime.job import launcher
 
 _SLOW_IMPORTS = (".training.job", ".training.loop")
 

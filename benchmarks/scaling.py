@@ -29,7 +29,7 @@ from benchmarks.support.command import parser_for, show
 from MaxText import checkpointing
 from MaxText.checkpointing.format import zarr
 from MaxText.ckpt.bench import Settings, measure
-from MaxText.ckpt.bench.report import OURS, Operation, Report
+from MaxText.ckpt.bench.results.report import OURS, Operation, Report
 from MaxText.ckpt.bench.settings import MODES
 from MaxText.runtime.log import format_bytes
 from tests.support.processes import run_job

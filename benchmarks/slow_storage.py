@@ -26,7 +26,7 @@ from benchmarks.support.command import parser_for, show
 from benchmarks.support.slow_bucket import SlowBucket, isolate, slow_bucket
 from MaxText import checkpointing
 from MaxText.ckpt.bench import Settings, measure
-from MaxText.ckpt.bench.report import OURS, Operation, Report, Result
+from MaxText.ckpt.bench.results.report import OURS, Operation, Report, Result
 from MaxText.ckpt.bench.settings import MODES
 from MaxText.runtime.log import format_bytes
 from MaxText.runtime.storage import locate

@@ -205,7 +205,7 @@ def test_two_nodes_find_each_other_again_after_one_was_killed(launch):
     """Node 1 is back while the old coordinator still waits for its heartbeat."""
     trainer = """
         import jax
-        from .runtime.distributed import initialize_distributed
+        from .runtime.job.distributed import initialize_distributed
         initialize_distributed(timeout_seconds=60)
         print("joined", jax.process_count())
         if not launch:

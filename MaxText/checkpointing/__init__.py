@@ -3,7 +3,6 @@
 This package and `runtime` beside it know nothing of the rest, and work when copied into another package.
 """
 
-from ..runtime.distributed import initialize_distributed
 from ..runtime.errors import (
     CheckpointError,
     DamageError,
@@ -13,18 +12,19 @@ from ..runtime.errors import (
     SupersededError,
     UsageError,
 )
-from ..runtime.failure import FailureWatch
-from ..runtime.watchdog import Watchdog
+from ..runtime.job.distributed import initialize_distributed
+from ..runtime.job.failure import FailureWatch
+from ..runtime.job.watchdog import Watchdog
 from .arrays.sharding_checks import validate_sharding
 from .arrays.tree import Deferred, Leaf
-from .compat.maxtext import (
+from .forks.maxtext import (
     create_orbax_checkpoint_manager,
     load_params_from_path,
     load_state_if_possible,
     save_checkpoint,
     save_params_to_path,
 )
-from .compat.pmap import from_pmap, to_pmap
+from .forks.pmap import from_pmap, to_pmap
 from .format.checkpoint import Checkpoint, Files
 from .manager.lane import Event
 from .manager.manager import CheckpointManager

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import importlib.metadata
-import keyword
 import os
 import signal
 import sys
@@ -14,22 +13,25 @@ from ..runtime.errors import CheckpointError, explain
 from ..runtime.log import log_to_console
 from .output import printable
 
-COMMANDS = {
-    "ls": "list a run's steps",
-    "inspect": "show a step's tree, mesh, config and data position",
-    "verify": "read everything, and name what is damaged",
-    "diff": "compare the configs, trees and values of two steps",
-    "report": "list a run's launches, and show where its time went",
-    "save-now": "have the running job save its next step",
-    "stop": "have the running job save its next step and end",
-    "rewind": "set later steps aside, so that the run continues from an earlier one",
-    "pin": "keep a step from being deleted",
-    "prune": "delete the steps that were set aside, and leftovers",
-    "copy": "write a verified copy of a step, or of its parameters",
-    "average": "write the mean of several steps' parameters",
-    "export": "write a step as a Hugging Face model",
-    "import": "turn a Hugging Face model into a checkpoint and a config",
-    "bench": "measure saving and restoring",
+COMMANDS = {  # each with its module and its summary
+    "ls": ("commands.runs.ls", "list a run's steps"),
+    "inspect": ("commands.steps.inspect", "show a step's tree, mesh, config and data position"),
+    "verify": ("commands.steps.verify", "read everything, and name what is damaged"),
+    "diff": ("commands.steps.diff", "compare the configs, trees and values of two steps"),
+    "report": ("commands.runs.report", "list a run's launches, and show where its time went"),
+    "save-now": ("commands.runs.save_now", "have the running job save its next step"),
+    "stop": ("commands.runs.stop", "have the running job save its next step and end"),
+    "rewind": (
+        "commands.runs.rewind",
+        "set later steps aside, so that the run continues from an earlier one",
+    ),
+    "pin": ("commands.runs.pin", "keep a step from being deleted"),
+    "prune": ("commands.runs.prune", "delete the steps that were set aside, and leftovers"),
+    "copy": ("commands.steps.copy", "write a verified copy of a step, or of its parameters"),
+    "average": ("commands.steps.average", "write the mean of several steps' parameters"),
+    "export": ("commands.steps.export", "write a step as a Hugging Face model"),
+    "import": ("commands.steps.import_", "turn a Hugging Face model into a checkpoint and a config"),
+    "bench": ("bench", "measure saving and restoring"),
 }
 _NEED_DEVICES = {"bench"}
 # The tool may be run beside a job, whose accelerators it must not take and whose variables it inherits.
@@ -63,14 +65,13 @@ def _run(arguments: list[str]) -> int:
     parser = _Parser(prog="maxtext-ckpt", description=__doc__, epilog=_STATUSES)
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(
             name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         if arguments[:1] == [name]:
             if name not in _NEED_DEVICES:
                 os.environ.update(_ALONE_ON_THE_CPU)
-            module_name = name.replace("-", "_") + "_" * keyword.iskeyword(name)
             module = importlib.import_module(f"{__package__}.{module_name}")
             command.description = module.__doc__
             module.add_arguments(command)

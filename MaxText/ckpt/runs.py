@@ -8,7 +8,7 @@ from ..checkpointing.directory.launches import lease
 from ..checkpointing.directory.listing import State, StepFolder
 from ..checkpointing.directory.step_info import StepInfo, read_info
 from ..checkpointing.tiers import retention
-from ..runtime.bounded_io import for_each
+from ..runtime.concurrency.bounded_io import for_each
 from ..runtime.errors import DamageError, UsageError
 from ..runtime.storage import Location, locate
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
+from .commands.runs.report import LABELS
 from .goodput import Account
-from .report import LABELS
 
 # In the order of a launch. Its pauses are spread over its training, and are drawn as one.
 _COLOURS = {

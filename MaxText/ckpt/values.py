@@ -11,7 +11,7 @@ import numpy as np
 from ..checkpointing import Checkpoint, Leaf
 from ..checkpointing.arrays.tiling import box_of, cut, indices
 from ..convert.chunks import layers_of, read_chunk, rechunked
-from ..runtime.bounded_io import BoundedIO
+from ..runtime.concurrency.bounded_io import BoundedIO
 from .output import progress_bar
 
 T = TypeVar("T")

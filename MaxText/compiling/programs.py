@@ -12,7 +12,7 @@ from .. import model
 from ..checkpointing.restoring import exchange, exchange_plan
 from ..pyconfig import Config
 from ..runtime.errors import UsageError
-from ..runtime.mesh import AXES, axis_sizes
+from ..runtime.job.mesh import AXES, axis_sizes
 from ..training.job import mesh_of, parallelism
 from .targets import Target
 

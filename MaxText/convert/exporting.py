@@ -95,7 +95,8 @@ class Export:
         return dataclasses.replace(config, weight_dtype="bfloat16" if lossless else "float32")
 
     def _find_tokenizer(self, saved: Mapping[str, Any], chosen: Settings) -> tokenizers.Companions | None:
-        kind, path = self.config.tokenizer_type, self.config.tokenizer_path
+        kind: str = self.config.tokenizer_type
+        path = self.config.tokenizer_path
         adds_bos = saved.get("add_bos") is not False
         if path:
             trained_with = bundle.trained_with(self.stored)

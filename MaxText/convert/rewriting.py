@@ -21,10 +21,10 @@ from ..checkpointing.saving import standalone, step_writer
 from ..checkpointing.saving.draft import Draft
 from ..checkpointing.saving.items import Items
 from ..checkpointing.saving.snapshot import Share, Snapshot
-from ..runtime.bounded_io import for_each
+from ..runtime.concurrency.bounded_io import for_each
+from ..runtime.concurrency.progress import Progress
 from ..runtime.errors import StorageError, UsageError, listing
 from ..runtime.log import format_bytes
-from ..runtime.progress import Progress
 from ..runtime.storage import Location
 
 ChunkSource = Callable[[Leaf], Callable[[Index], np.ndarray]]

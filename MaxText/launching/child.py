@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
-from ..runtime import launcher
+from ..runtime.job import launcher
 
 # A guard leads each child's process group, and kills the group when its input closes. The kernel closes that
 # however the launcher ends, so not even SIGKILL leaves a trainer, a standby or a data worker behind.
@@ -24,7 +24,7 @@ _output_lock = threading.Lock()
 class Child:
     """Runs a command in a process group of its own, and passes its output on behind `prefix`.
 
-    `on_news` gets each of its messages (see `runtime/launcher.py`) and, last, `{"status": N}`.
+    `on_news` gets each of its messages (see `runtime/job/launcher.py`) and, last, `{"status": N}`.
     """
 
     def __init__(

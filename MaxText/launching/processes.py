@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..runtime import clock, lifeline, threads
+from ..runtime.concurrency import clock, threads
 from ..runtime.errors import EXIT_PREEMPTED
+from ..runtime.job import lifeline
 from ..runtime.log import logger
 from .child import Child
 from .restarts import job_status

@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from ..pyconfig import Config
 from ..runtime.errors import UsageError
-from ..runtime.mesh import Device
+from ..runtime.job.mesh import Device
 from .sharding import array_sharding
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]

@@ -6,9 +6,9 @@ import uuid
 import jax
 
 from ..runtime import private
-from ..runtime.agreement import Channel, name_processes
+from ..runtime.concurrency.progress import Progress
+from ..runtime.job.agreement import Channel, name_processes
 from ..runtime.log import logger
-from ..runtime.progress import Progress
 from ..runtime.storage import Location, locate
 
 

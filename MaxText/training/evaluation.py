@@ -11,8 +11,8 @@ import jax
 from .. import checkpointing, convert, data, model, pyconfig
 from ..pyconfig import Config
 from ..pyconfig.resolve import resolve
-from ..runtime.agreement import Channel
 from ..runtime.errors import UsageError
+from ..runtime.job.agreement import Channel
 from ..runtime.log import logger
 from .identity import Basis
 from .start import Start

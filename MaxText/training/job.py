@@ -9,12 +9,12 @@ import jax
 
 from .. import checkpointing, data, model, pyconfig
 from ..pyconfig.resolve import resolve
-from ..runtime import launcher, preemption
-from ..runtime.agreement import Channel
-from ..runtime.distributed import compile_alike
 from ..runtime.errors import CheckpointError
+from ..runtime.job import launcher, preemption
+from ..runtime.job.agreement import Channel
+from ..runtime.job.distributed import compile_alike
+from ..runtime.job.mesh import create_mesh
 from ..runtime.log import log_to_console, logger
-from ..runtime.mesh import create_mesh
 from ..runtime.storage import locate
 from . import compilation_cache, evaluation
 from .metrics import Metrics

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 
-from ..runtime import clock, threads
+from ..runtime.concurrency import clock, threads
 from ..runtime.log import logger
 from ..runtime.storage import Location
 

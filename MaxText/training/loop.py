@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import checkpointing, data, model, pyconfig
-from ..runtime import launcher, threads
+from ..runtime.concurrency import threads
 from ..runtime.errors import EXIT_PREEMPTED
 from ..runtime.jax_settings import carrying_settings
+from ..runtime.job import launcher
 from ..runtime.log import logger
 from . import evaluation, rollback, spikes
 from .job import Job

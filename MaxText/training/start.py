@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from .. import checkpointing, convert, model, pyconfig
-from ..runtime.agreement import Channel
 from ..runtime.errors import CheckpointError, MismatchError, listing
+from ..runtime.job.agreement import Channel
 from ..runtime.log import logger
 from . import identity, origin
 from .identity import Basis, Use

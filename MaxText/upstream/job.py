@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..checkpointing import Options
-from ..runtime import preemption
-from ..runtime.agreement import Channel
-from ..runtime.distributed import compile_alike
 from ..runtime.errors import CheckpointError
-from ..runtime.failure import FailureWatch
+from ..runtime.job import preemption
+from ..runtime.job.agreement import Channel
+from ..runtime.job.distributed import compile_alike
+from ..runtime.job.failure import FailureWatch
 
 
 class Job:

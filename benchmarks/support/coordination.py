@@ -12,8 +12,8 @@ import jax
 
 from MaxText import checkpointing
 from MaxText.ckpt.bench import Settings, workloads
-from MaxText.runtime.board import ServiceBoard
-from MaxText.runtime.mesh import create_mesh
+from MaxText.runtime.job.board import ServiceBoard
+from MaxText.runtime.job.mesh import create_mesh
 
 
 def count_calls(method: str, tally: collections.Counter[str]) -> None:

@@ -12,10 +12,10 @@ import jax
 import psutil
 from jax._src.lib import _jax
 
-from MaxText.runtime import agreement
-from MaxText.runtime.agreement import Channel, Seat
-from MaxText.runtime.board import ServiceBoard
-from MaxText.runtime.cluster import loopback_address
+from MaxText.runtime.job import agreement
+from MaxText.runtime.job.agreement import Channel, Seat
+from MaxText.runtime.job.board import ServiceBoard
+from MaxText.runtime.job.cluster import loopback_address
 
 _VOTES = 10
 _POLL_MS = 250

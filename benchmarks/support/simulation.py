@@ -18,7 +18,7 @@ from MaxText.checkpointing.restoring.exchange_plan import ExchangePlanner, slot_
 from MaxText.checkpointing.restoring.plan import Need, plan_restore, round_size
 from MaxText.checkpointing.saving import plan as save_plan
 from MaxText.ckpt.bench import Settings
-from MaxText.runtime.mesh import AXES
+from MaxText.runtime.job.mesh import AXES
 from MaxText.runtime.storage import locate
 
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from MaxText import checkpointing
-from MaxText.runtime.agreement import Channel
-from MaxText.runtime.mesh import create_mesh
+from MaxText.runtime.job.agreement import Channel
+from MaxText.runtime.job.mesh import create_mesh
 
 SPECS = (jax.P("fsdp", "tensor"), jax.P("tensor", "fsdp"), jax.P(("fsdp", "tensor"), None))
 

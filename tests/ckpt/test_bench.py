@@ -14,8 +14,8 @@ from MaxText.ckpt.__main__ import main
 from MaxText.ckpt.bench import Settings, meter, workloads
 from MaxText.ckpt.bench.floor import PlainFiles
 from MaxText.ckpt.bench.period import best_period
-from MaxText.ckpt.bench.report import Cost, Operation, Report, Sample
-from MaxText.runtime.mesh import create_mesh
+from MaxText.ckpt.bench.results.report import Cost, Operation, Report, Sample
+from MaxText.runtime.job.mesh import create_mesh
 from MaxText.runtime.storage import locate
 from tests.support.processes import Job, run_job
 

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from MaxText import data, pyconfig
-from MaxText.runtime.distributed import initialize_distributed
 from MaxText.runtime.errors import UsageError
+from MaxText.runtime.job.distributed import initialize_distributed
 
 
 def main(folder, launch, steps, sharers, flags):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from MaxText import model, pyconfig
-from MaxText.runtime.mesh import AXES
+from MaxText.runtime.job.mesh import AXES
 
 _FLAGS = """
     run_name=small dataset_type=synthetic dtype=float32 remat_policy=none vocab_size=64 base_emb_dim=16

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from MaxText.runtime.errors import CheckpointError, DamageError, StallError
-from MaxText.runtime.step_call import StepCall
+from MaxText.runtime.job.step_call import StepCall
 from tests.support.board import MemoryBoard, on_threads
 
 

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from MaxText.runtime.bounded_io import BoundedIO
-from MaxText.runtime.progress import Progress
+from MaxText.runtime.concurrency.bounded_io import BoundedIO
+from MaxText.runtime.concurrency.progress import Progress
 
 MIB = 2**20
 

@@ -1,7 +1,7 @@
 import pytest
 
-from MaxText.runtime.cluster import Membership, detect, process_environment
 from MaxText.runtime.errors import CheckpointError, UsageError
+from MaxText.runtime.job.cluster import Membership, detect, process_environment
 
 JAX = {"JAX_COORDINATOR_ADDRESS": "head:1234", "JAX_NUM_PROCESSES": "4", "JAX_PROCESS_ID": "3"}
 NODES = {"JAX_COORDINATOR_IP": "10.0.0.2", "JAX_COORDINATOR_PORT": "6002", "NNODES": "2", "NODE_RANK": "1"}

@@ -8,15 +8,15 @@ import sys
 import jax
 import pytest
 
-from MaxText.runtime.distributed import expected_process_count, initialize_distributed
 from MaxText.runtime.errors import CheckpointError, UsageError
+from MaxText.runtime.job.distributed import expected_process_count, initialize_distributed
 from tests.support.bucket import free_port
 from tests.support.processes import environment, run_job
 
 JOIN = """
 import json, os, signal, sys
 import jax, psutil
-from MaxText.runtime.distributed import initialize_distributed
+from MaxText.runtime.job.distributed import initialize_distributed
 from MaxText.runtime.errors import CheckpointError
 
 signalled = []

@@ -3,7 +3,8 @@ import struct
 
 import pytest
 
-from MaxText.runtime import lifeline, threads
+from MaxText.runtime.concurrency import threads
+from MaxText.runtime.job import lifeline
 from tests.support.bucket import free_port
 
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from MaxText.runtime.errors import UsageError
-from MaxText.runtime.mesh import create_mesh, process_slices
+from MaxText.runtime.job.mesh import create_mesh, process_slices
 
 
 @pytest.fixture

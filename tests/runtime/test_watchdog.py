@@ -7,7 +7,7 @@ import time
 import pytest
 
 from MaxText import checkpointing
-from MaxText.runtime import watchdog
+from MaxText.runtime.job import watchdog
 from tests.support.processes import Job, run_job
 
 PREAMBLE = """
@@ -87,7 +87,7 @@ def test_a_start_up_that_only_waits_is_ended(tmp_path):
 def test_a_suspension_in_a_save_is_no_hang_and_native_code_that_keeps_pythons_lock_is(tmp_path):
     loop = """
         import ctypes
-        from MaxText.runtime import watchdog
+        from MaxText.runtime.job import watchdog
         watchdog._LAST_RESORT_SECONDS = 1
         def slow():
             print("saving")

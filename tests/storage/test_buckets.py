@@ -19,7 +19,7 @@ import pytest
 
 from benchmarks.support.slow_bucket import SlowBucket
 from MaxText import checkpointing
-from MaxText.runtime.bounded_io import for_each
+from MaxText.runtime.concurrency.bounded_io import for_each
 from MaxText.runtime.log import logger
 from MaxText.runtime.storage import locate
 from MaxText.training.journal import Journal

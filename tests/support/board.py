@@ -5,9 +5,9 @@ import concurrent.futures
 import json
 import threading
 
-from MaxText.runtime import threads
-from MaxText.runtime.agreement import Channel, Seat
-from MaxText.runtime.board import Board
+from MaxText.runtime.concurrency import threads
+from MaxText.runtime.job.agreement import Channel, Seat
+from MaxText.runtime.job.board import Board
 
 
 class MemoryBoard(Board):

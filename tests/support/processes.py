@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 
-from MaxText.runtime.cluster import process_environment
+from MaxText.runtime.job.cluster import process_environment
 from tests.support.bucket import free_port
 
 REPOSITORY = pathlib.Path(__file__).resolve().parents[2]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from MaxText import checkpointing, model, pyconfig
-from MaxText.runtime.agreement import Channel
+from MaxText.runtime.job.agreement import Channel
 from MaxText.training import job, loop
 from MaxText.training.metrics import Metrics
 from tests.support.training import Run

@@ -2,7 +2,7 @@ import jax
 import pytest
 from jax._src import compiler
 
-from MaxText.runtime.agreement import Channel
+from MaxText.runtime.job.agreement import Channel
 from MaxText.runtime.storage import locate
 from MaxText.training import compilation_cache
 from tests.support.board import on_threads

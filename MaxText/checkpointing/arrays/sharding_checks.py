@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...runtime.agreement import Channel, name_processes
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import UsageError, listing
-from ...runtime.progress import Progress
+from ...runtime.job.agreement import Channel, name_processes
 from ..options import Options
 from . import tree
 from .checksums import checksum

@@ -11,10 +11,10 @@ import uuid
 from collections.abc import Callable
 from typing import ClassVar
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import UsageError
 from ...runtime.log import logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..format.orbax_metadata import MARKER, MARKER_TEXT
 from . import listing

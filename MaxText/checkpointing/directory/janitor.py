@@ -4,10 +4,10 @@ import concurrent.futures
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ...runtime import clock, threads
+from ...runtime.concurrency import clock, threads
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import SupersededError
 from ...runtime.log import logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 
 _TICK_SECONDS = 0.25

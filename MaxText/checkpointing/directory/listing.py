@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.storage import Location
 from ..arrays.checksums import checksum
 from ..arrays.tree import STATE_NAMES

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.errors import UsageError
 from ...runtime.storage import Location
 from . import listing

@@ -4,7 +4,7 @@ file, so it disturbs no job and works on a full disk."""
 import contextlib
 import dataclasses
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.errors import CheckpointError
 from ...runtime.storage import Location
 from ..format import manifest

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.storage import Location
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import DamageError, UsageError
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..arrays.tiling import Index, Tiling, box_of, cut, indices
 from ..arrays.tree import STATE_NAMES, Leaf

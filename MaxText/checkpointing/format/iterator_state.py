@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.gc_pause import gc_paused
 from ...runtime.errors import MismatchError, UsageError
-from ...runtime.gc_pause import gc_paused
 from ...runtime.log import format_bytes
 from ..arrays.checksums import raw_bytes
 from ..arrays.tree import DTYPES

@@ -14,8 +14,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from ...runtime.concurrency.gc_pause import gc_paused
 from ...runtime.errors import DamageError, UsageError
-from ...runtime.gc_pause import gc_paused
 from ...runtime.redaction import redact
 from ..arrays import tree
 from ..arrays.checksums import checksum

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import google_crc32c
 import numpy as np
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import DamageError
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..arrays.checksums import checksum
 from ..arrays.tree import Leaf

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ...runtime import tensorstores, threads
+from ...runtime.concurrency import threads
 from ...runtime.errors import DamageError
-from ...runtime.storage import Location
+from ...runtime.storage import Location, tensorstores
 from .manifest import MAX_FILE_BYTES
 from .ocdbt_writer import MANIFEST
 from .range_reader import Span, Wanted, fetch, reading, twice_if_damaged

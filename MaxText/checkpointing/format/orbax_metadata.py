@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...runtime.gc_pause import gc_paused
+from ...runtime.concurrency.gc_pause import gc_paused
 from ..arrays.tree import Kind, Leaf
 from .manifest import ItemKind, Manifest
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.errors import DamageError, StorageError
 from ...runtime.storage import Location, SetUpError
 from .manifest import MAX_FILE_BYTES, is_inside

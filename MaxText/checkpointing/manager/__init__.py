@@ -1,7 +1,7 @@
 """`CheckpointManager`: when to save, saving in the background, and which step to resume from.
 
 It may import `tiers` and all below it. Both protocols are numbered here. "All" is every process, and a vote
-is one phase of `runtime/agreement.py`; the caller's thread is the training loop's.
+is one phase of `runtime/job/agreement.py`; the caller's thread is the training loop's.
 
 A save:
 

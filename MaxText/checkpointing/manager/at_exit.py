@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Callable
 
-from ...runtime import private, threads
+from ...runtime import private
+from ...runtime.concurrency import threads
 from ...runtime.errors import explain
 from ...runtime.log import logger
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ...runtime import threads
-from ...runtime.agreement import Channel
+from ...runtime.concurrency import threads
 from ...runtime.errors import StallError, StorageError, UsageError
+from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ..format.manifest import Manifest
 from ..options import Options

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal
 
-from ...runtime import clock, threads
-from ...runtime.agreement import Channel
+from ...runtime.concurrency import clock, threads
 from ...runtime.jax_settings import carrying_settings
+from ...runtime.job.agreement import Channel
 from ...runtime.log import format_bytes, logger
 from ..options import Options
 from ..saving.draft import Draft

@@ -11,9 +11,9 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
-from ...runtime import failure
-from ...runtime.agreement import Channel
 from ...runtime.errors import EXIT_PREEMPTED, CheckpointError, UsageError, explain
+from ...runtime.job import failure
+from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..arrays import tree

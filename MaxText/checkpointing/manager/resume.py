@@ -1,7 +1,7 @@
 """Finding the newest step that can be restored, in either tier."""
 
-from ...runtime.agreement import Channel
 from ...runtime.errors import DamageError, StorageError, UsageError, listing
+from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ..directory.listing import name_steps
 from ..options import Options

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ...runtime import preemption
-from ...runtime.agreement import Channel
 from ...runtime.errors import CheckpointError
+from ...runtime.job import preemption
+from ...runtime.job.agreement import Channel
+from ...runtime.job.step_call import Moment, StepCall
 from ...runtime.log import logger
-from ...runtime.step_call import Moment, StepCall
 from ..directory.launches.mailbox import Kind, Mailbox, Note
 from ..options import Options
 

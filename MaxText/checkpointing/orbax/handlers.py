@@ -13,7 +13,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.storage import Location
 from ..arrays.tiling import indices
 from ..format.checkpoint import Checkpoint

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from ...runtime.agreement import Channel
 from ...runtime.errors import CheckpointError, DamageError
+from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ...runtime.storage import Location, PathLike, locate
 from ..directory.launches import lease

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from ...runtime.agreement import Channel
 from ...runtime.errors import UsageError
+from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..directory.finding import find, naming_damage, open_folder

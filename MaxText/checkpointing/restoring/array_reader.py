@@ -8,12 +8,12 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from ...runtime import threads
-from ...runtime.agreement import Channel
-from ...runtime.bounded_io import BoundedIO
+from ...runtime.concurrency import threads
+from ...runtime.concurrency.bounded_io import BoundedIO
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import DamageError, StorageError, UsageError
-from ...runtime.mesh import process_slices
-from ...runtime.progress import Progress
+from ...runtime.job.agreement import Channel
+from ...runtime.job.mesh import process_slices
 from ..arrays.tiling import Box, Index, cut, overlaps, whole
 from ..format.checkpoint import Checkpoint
 from ..options import Options

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ...runtime.distributed import compile_alike
 from ...runtime.jax_settings import NO_MESH
+from ...runtime.job.distributed import compile_alike
 from .buffers import aligned_empty
 from .exchange_plan import ExchangePlanner, slot_width
 from .plan import Route

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from ...runtime import errors
-from ...runtime.agreement import Channel, Seat
+from ...runtime.job.agreement import Channel, Seat
 from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..arrays.tiling import is_global

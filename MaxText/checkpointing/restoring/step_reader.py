@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
-from ...runtime.agreement import Channel
+from ...runtime.concurrency.gc_pause import gc_paused
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import MismatchError, listing
-from ...runtime.gc_pause import gc_paused
+from ...runtime.job.agreement import Channel
 from ...runtime.log import format_bytes, logger
-from ...runtime.progress import Progress
 from ...runtime.redaction import redact
 from ...runtime.storage import Location
 from ..arrays import tree

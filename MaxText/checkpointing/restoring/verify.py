@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...runtime.bounded_io import BoundedIO, for_each
+from ...runtime.concurrency.bounded_io import BoundedIO, for_each
 from ...runtime.errors import DamageError
 from ...runtime.storage import Location
 from ..arrays.tiling import Index, indices

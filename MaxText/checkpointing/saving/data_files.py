@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...runtime.bounded_io import BoundedIO
+from ...runtime.concurrency.bounded_io import BoundedIO
+from ...runtime.concurrency.progress import Progress
 from ...runtime.jax_settings import carrying_settings
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..arrays import finite
 from ..arrays.checksums import raw_bytes

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from ...runtime.agreement import Channel
+from ...runtime.concurrency.gc_pause import gc_paused
 from ...runtime.errors import CheckpointError
-from ...runtime.gc_pause import gc_paused
+from ...runtime.job.agreement import Channel
 from ...runtime.storage import Location
 from ..arrays import tree
 from ..arrays.sharding_checks import validate

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from ...runtime.agreement import Channel
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import UsageError
+from ...runtime.job.agreement import Channel
 from ...runtime.log import format_bytes, logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location, PathLike, locate
 from ..directory import commit, listing
 from ..directory.launches import lease

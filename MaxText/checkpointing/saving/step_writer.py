@@ -9,8 +9,9 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypedDict
 
-from ...runtime.agreement import Channel
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.gc_pause import gc_paused
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import (
     CheckpointError,
     StorageError,
@@ -20,8 +21,7 @@ from ...runtime.errors import (
     is_full,
     is_lasting,
 )
-from ...runtime.gc_pause import gc_paused
-from ...runtime.progress import Progress
+from ...runtime.job.agreement import Channel
 from ...runtime.storage import Location, SetUpError
 from ..arrays import finite
 from ..arrays.checksums import checksum

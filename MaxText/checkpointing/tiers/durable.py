@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
-from ...runtime.agreement import Channel
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import DamageError, StallError, StorageError, UsageError, WriteRefusedError, listing
+from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..directory import commit, pins, step_info
 from ..directory import listing as folders

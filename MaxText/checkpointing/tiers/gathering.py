@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.agreement import Channel
-from ...runtime.bounded_io import BoundedIO
+from ...runtime.concurrency.bounded_io import BoundedIO
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import CheckpointError, DamageError
+from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..arrays.tiling import Index, Tiling
 from ..arrays.tree import Leaf

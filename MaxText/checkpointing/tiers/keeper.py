@@ -5,10 +5,10 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import CheckpointError
 from ...runtime.log import logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..directory import commit, listing, pins
 from ..directory.janitor import Janitor

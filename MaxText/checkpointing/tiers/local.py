@@ -16,12 +16,12 @@ from typing import Any, Literal
 
 import jax
 
-from ...runtime import threads
-from ...runtime.agreement import Channel, name_processes
+from ...runtime.concurrency import threads
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import CheckpointError, DamageError, UsageError, explain
+from ...runtime.job.agreement import Channel, name_processes
+from ...runtime.job.mesh import process_slices
 from ...runtime.log import format_bytes, logger
-from ...runtime.mesh import process_slices
-from ...runtime.progress import Progress
 from ...runtime.storage import Location, locate
 from ..arrays import finite
 from ..arrays.checksums import checksum

@@ -13,9 +13,9 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from ...runtime.agreement import Channel
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import UsageError
-from ...runtime.progress import Progress
+from ...runtime.job.agreement import Channel
 from ..arrays.tiling import Group, Index, Tiling
 from ..arrays.tree import Leaf
 from ..restoring import exchange

@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
-from ...runtime import clock
-from ...runtime.agreement import Channel, name_processes
+from ...runtime.concurrency import clock
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import (
     CheckpointError,
     DamageError,
@@ -18,8 +18,8 @@ from ...runtime.errors import (
     is_full,
     is_lasting,
 )
+from ...runtime.job.agreement import Channel, name_processes
 from ...runtime.log import format_bytes, logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location
 from ..arrays import tree
 from ..directory.commit import Commit

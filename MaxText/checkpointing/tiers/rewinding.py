@@ -5,10 +5,10 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import DamageError, UsageError
 from ...runtime.log import logger
-from ...runtime.progress import Progress
 from ...runtime.storage import Location, PathLike, locate
 from ..directory import listing
 from ..directory.finding import open_folder

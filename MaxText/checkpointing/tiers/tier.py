@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
-from ...runtime.agreement import Channel
+from ...runtime.job.agreement import Channel
 from ...runtime.storage import Location
 from ..arrays.tiling import Group
 from ..format.checkpoint import Checkpoint

@@ -14,12 +14,12 @@ import os
 import pathlib
 from collections.abc import Callable
 
-from ...runtime import cluster
 from ...runtime.errors import UsageError
+from ...runtime.job import cluster
 from .driver import measure
 from .period import suggest_periods
+from .results.table import render
 from .settings import MODES, Settings
-from .table import render
 
 __all__ = ["Settings", "add_arguments", "measure", "run"]
 
@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
         }
         args.json.write_text(json.dumps(content, indent=1) + "\n")
     if args.chart:
-        from .chart import draw
+        from .results.chart import draw
 
         draw(report.fresh if settings.fresh else report, args.chart)
     return 0

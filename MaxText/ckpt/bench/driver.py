@@ -13,10 +13,10 @@ import uuid
 from collections.abc import Iterator
 
 from ...launching.processes import Grace, Supervisor
-from ...runtime import cluster
 from ...runtime.errors import EXIT_USAGE, CheckpointError, UsageError
+from ...runtime.job import cluster
 from ...runtime.storage import Location, locate
-from .report import Report
+from .results.report import Report
 from .settings import Settings
 from .turns import Turn, turns
 

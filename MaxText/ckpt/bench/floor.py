@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from ...checkpointing.restoring.buffers import aligned_empty
-from ...runtime import threads
+from ...runtime.concurrency import threads
 from ...runtime.errors import DamageError
 from ...runtime.storage import Location
 from .contenders import Saving

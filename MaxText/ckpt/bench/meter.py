@@ -13,9 +13,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import tensorstore as ts
 
-from ...runtime import threads
+from ...runtime.concurrency import threads
 from ...runtime.storage import Location
-from .report import Cost
+from .results.report import Cost
 
 T = TypeVar("T")
 

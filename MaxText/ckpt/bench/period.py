@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from .report import OURS, Report
+from .results.report import OURS, Report
 
 _DAY = 24 * 3600
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .report import FLOOR, ORBAX, ORBAX_UNCOMPRESSED, OURS, TORCH, Operation
+from .results.report import FLOOR, ORBAX, ORBAX_UNCOMPRESSED, OURS, TORCH, Operation
 from .settings import Settings
 
 

@@ -16,16 +16,16 @@ from typing import Any
 import jax
 
 from ... import checkpointing
-from ...runtime.agreement import Channel
 from ...runtime.errors import CheckpointError
-from ...runtime.failure import FailureWatch
+from ...runtime.job.agreement import Channel
+from ...runtime.job.failure import FailureWatch
+from ...runtime.job.mesh import create_mesh
 from ...runtime.log import log_to_console, logger
-from ...runtime.mesh import create_mesh
 from ...runtime.storage import Location, locate
 from . import meter, workloads
 from .contenders import Contender, Orbax, Ours
 from .floor import PlainFiles
-from .report import FLOOR, ORBAX, OURS, TORCH, Cost, Operation, Report, Sample
+from .results.report import FLOOR, ORBAX, OURS, TORCH, Cost, Operation, Report, Sample
 from .settings import Settings
 from .turns import Turn, modes_by_contender
 

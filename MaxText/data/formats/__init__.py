@@ -10,7 +10,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from ...runtime.bounded_io import for_each
+from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.log import format_bytes, logger
 from ...runtime.storage import DiskLocation, Location
 from . import arrayrecord, detection, indexed, lines, parquet

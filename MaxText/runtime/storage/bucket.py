@@ -5,7 +5,7 @@
 
 from typing import ClassVar, Self
 
-from ..bounded_io import for_each
+from ..concurrency.bounded_io import for_each
 from ..errors import UsageError
 from ..log import logger
 from .location import Capabilities, Location

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
 
-from ..bounded_io import for_each
+from ..concurrency.bounded_io import for_each
 from ..errors import UsageError
 from ..log import logger
 from .location import Buffer, Capabilities, Location

@@ -12,9 +12,9 @@ import pathlib
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
-from .. import tensorstores
 from ..errors import UsageError
 from ..log import logger
+from . import tensorstores
 from .bucket import BucketLocation
 from .disk import PARTIAL_SUFFIX
 from .location import Buffer, SetUpError

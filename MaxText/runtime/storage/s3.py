@@ -18,8 +18,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
 
-from .. import threads
-from ..bounded_io import for_each
+from ..concurrency import threads
+from ..concurrency.bounded_io import for_each
 from ..errors import UsageError
 from ..log import logger
 from ..redaction import redact

@@ -9,7 +9,7 @@ import numpy as np
 
 from MaxText import pyconfig
 from MaxText.model.attention import attend, kernel_name
-from MaxText.runtime.mesh import create_mesh
+from MaxText.runtime.job.mesh import create_mesh
 
 from .workers import Setting, require, serve
 

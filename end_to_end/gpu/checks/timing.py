@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from MaxText import checkpointing, data, model, pyconfig
 from MaxText.ckpt.bench import contenders, meter
-from MaxText.runtime import threads
-from MaxText.runtime.mesh import create_mesh
+from MaxText.runtime.concurrency import threads
+from MaxText.runtime.job.mesh import create_mesh
 from MaxText.runtime.storage import Location, locate
 
 from .workers import Setting, serve

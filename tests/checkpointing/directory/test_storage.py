@@ -15,8 +15,8 @@ import pytest
 from MaxText import checkpointing
 from MaxText.checkpointing import UsageError
 from MaxText.checkpointing.directory import commit, listing
-from MaxText.runtime.bounded_io import for_each
-from MaxText.runtime.progress import Progress
+from MaxText.runtime.concurrency.bounded_io import for_each
+from MaxText.runtime.concurrency.progress import Progress
 from MaxText.runtime.storage import locate
 from tests.support.states import (
     Position,

@@ -16,8 +16,7 @@ from MaxText.checkpointing import DamageError
 from MaxText.checkpointing.arrays.checksums import checksum
 from MaxText.checkpointing.format.native import read_manifest
 from MaxText.checkpointing.format.range_reader import reading
-from MaxText.runtime import tensorstores
-from MaxText.runtime.storage import DiskLocation, locate
+from MaxText.runtime.storage import DiskLocation, locate, tensorstores
 from tests.support.states import (
     Position,
     assert_same,

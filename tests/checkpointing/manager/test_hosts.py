@@ -21,8 +21,8 @@ from MaxText.checkpointing import Options, UsageError
 from MaxText.checkpointing.format.native import NativeCheckpoint
 from MaxText.checkpointing.restoring import exchange
 from MaxText.runtime import private
-from MaxText.runtime.agreement import Channel
 from MaxText.runtime.errors import HangError
+from MaxText.runtime.job.agreement import Channel
 from tests.support.scenarios import Scenarios, barrier
 from tests.support.states import (
     Position,

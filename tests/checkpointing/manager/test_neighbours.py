@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from MaxText.checkpointing import CheckpointManager, Deferred, Options, StorageError
-from MaxText.runtime import threads
-from MaxText.runtime.gc_pause import gc_paused
+from MaxText.runtime.concurrency import threads
+from MaxText.runtime.concurrency.gc_pause import gc_paused
 from tests.support.states import manager
 
 STATE = {"w": jnp.arange(4.0)}

@@ -21,8 +21,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ....runtime import threads
-from ....runtime.bounded_io import for_each
+from ....runtime.concurrency import threads
+from ....runtime.concurrency.bounded_io import for_each
 from ....runtime.errors import SupersededError
 from ....runtime.storage import Location
 from .ledger import Ledger

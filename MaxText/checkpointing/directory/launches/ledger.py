@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from ....runtime import launcher
+from ....runtime.job import launcher
 from ....runtime.redaction import redact
 
 _MOST_ALARMS = 20

@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from ....runtime import clock
+from ....runtime.concurrency import clock
 from ....runtime.errors import CheckpointError, UsageError
 from ....runtime.log import logger
 from ....runtime.storage import Location

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ....runtime.bounded_io import for_each
+from ....runtime.concurrency.bounded_io import for_each
+from ....runtime.concurrency.progress import Progress
 from ....runtime.errors import DamageError
-from ....runtime.progress import Progress
 from ....runtime.storage import Location
 from ...arrays.tiling import Index
 from ...arrays.tree import STATE, Leaf

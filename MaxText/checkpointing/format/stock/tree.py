@@ -7,10 +7,9 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ....runtime import tensorstores
-from ....runtime.bounded_io import for_each
+from ....runtime.concurrency.bounded_io import for_each
 from ....runtime.errors import DamageError, UsageError
-from ....runtime.storage import Location
+from ....runtime.storage import Location, tensorstores
 from ...arrays.tiling import Index, box_of, indices
 from ...arrays.tree import Kind, Leaf, name_problems
 from .. import ocdbt_writer, zarr

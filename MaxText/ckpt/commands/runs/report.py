@@ -1,0 +1,105 @@
+"""Lists a run's launches and why each ended, and shows where the wall time went.
+
+maxtext-ckpt report runs/demo
+maxtext-ckpt report runs/demo --timeline demo.png
+"""
+
+import argparse
+import dataclasses
+import pathlib
+import time
+from typing import TYPE_CHECKING, Any
+
+from ....runtime.errors import UsageError
+from ...output import count, print_json, say, table
+
+if TYPE_CHECKING:
+    from ...goodput import Account
+
+LABELS = {"redone": "redone steps", "start_up": "start-up"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or its checkpoint_dir")
+    parser.add_argument(
+        "--timeline", metavar="FILE", type=pathlib.Path, help="draw it too: .png, .svg or .pdf"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ....checkpointing.directory.launches import lease
+    from ... import goodput
+    from ...runs import find_run
+
+    folder = find_run(args.run)
+    if not (accounts := goodput.accounts(lease.all_launches(folder))):
+        raise UsageError(f"{folder} has no record of a launch. A manager of this package leaves one.")
+    seconds, suggestion = goodput.totals(accounts), goodput.suggest(accounts)
+    wall = sum(seconds.values())
+    share = {part: x / wall if wall else 0.0 for part, x in seconds.items()}
+    if args.timeline:
+        _draw(accounts, args.timeline)
+    if args.json:
+        summary = {"run": folder, "wall_seconds": wall, "goodput": share["training"], "seconds": seconds}
+        advice = suggestion and dataclasses.asdict(suggestion)
+        print_json(summary | {"suggestion": advice, "launches": list(map(_as_json, accounts))})
+        return 0
+    say(
+        *table(
+            [
+                ("", "began", "lasted", "steps", "redone", "end"),
+                *map(_row, accounts, range(1, len(accounts) + 1)),
+            ],
+            "><>>>",
+        )
+    )
+    say(
+        *(f"Launch {number}: {alarm}" for number, x in enumerate(accounts, 1) for alarm in x.ledger.alarms),
+        "",
+    )
+    say(*table([(LABELS.get(x, x), _duration(seconds[x]), f"{share[x]:.1%}") for x in seconds], "<>>"))
+    say("", f"Goodput: {share['training']:.1%} of {_duration(wall)}.")
+    if suggestion:
+        between, period = suggestion.seconds_between_failures, suggestion.checkpoint_period_seconds
+        say(
+            f"With {count(suggestion.failures, 'failure')} so far, expect one every {_duration(between)}.",
+            f"A save pauses for {suggestion.pause_seconds:.3g} s, so least is lost with one every "
+            f"{_duration(period)}: checkpoint_period={suggestion.checkpoint_period}.",
+        )
+    return 0
+
+
+def _row(account: "Account", number: int) -> tuple[object, ...]:
+    ledger = account.ledger
+    return (
+        number,
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(ledger.began)),
+        _duration((ledger.ended_at or account.launch.refreshed) - ledger.began),
+        "-" if ledger.first_step is None else f"{ledger.first_step}-{ledger.last_step}",
+        account.redone_steps or "-",
+        account.cause.partition("\n")[0][:120],
+    )
+
+
+def _as_json(account: "Account") -> dict[str, Any]:
+    launch = {name: getattr(account.launch, name) for name in ("launch_id", "host", "pid")}
+    found = {"cause": account.cause, "redone_steps": account.redone_steps, "seconds": account.seconds}
+    return launch | dataclasses.asdict(account.ledger) | found
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def _draw(accounts: list["Account"], file: pathlib.Path) -> None:
+    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"--timeline draws a .png, .svg or .pdf file, not {file}.")
+    try:
+        from ... import timeline
+    except ModuleNotFoundError as error:
+        raise UsageError(f"--timeline needs {error.name}, which this package's [bench] extra has.") from None
+    timeline.draw(accounts, file)

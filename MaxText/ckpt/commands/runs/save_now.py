@@ -1,0 +1,35 @@
+"""Has the job that is writing to RUN save its next step, waits until that is committed, and prints it.
+
+The request travels through the run's folder, so this works from any machine that can write there.
+"""
+
+import argparse
+
+from ...output import print_json, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or its checkpoint_dir")
+    parser.add_argument(
+        "--timeout", type=_seconds, default=1800, metavar="S", help="how long to wait for a live job (1800)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ....checkpointing.directory.launches import steering
+    from ...runs import find_job
+
+    folder = find_job(args.run)
+    step = steering.ask(folder, "save", args.timeout)
+    if args.json:
+        print_json({"run": folder, "step": step})
+    else:
+        say(f"Saved step {step} in {folder}.")
+    return 0
+
+
+def _seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return float(text)

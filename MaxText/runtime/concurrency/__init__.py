@@ -1,0 +1,1 @@
+"""Threads and time within one process: the pool, bounded I/O, the clock and signs of progress."""
