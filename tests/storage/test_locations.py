@@ -54,6 +54,16 @@ def test_a_folder_is_told_from_a_file_and_from_a_longer_name(root):
     assert root.children() == ["1.txt", "10"]
 
 
+def test_files_are_removed_by_name_and_their_neighbours_stay(root):
+    names = [f"step/a/{name}" for name in ODD_NAMES] + ["step/b/c/d"]
+    for name in (*names, "step/a/kept", "other/e/f"):
+        (root / name).write_bytes(b"x")
+    (root / "step").remove_files([name.removeprefix("step/") for name in names] + ["absent"])
+    (root / "other").remove()
+    assert root.files() == {"step/a/kept": 1}
+    assert root.entries() == ["step"]
+
+
 def test_folders_that_were_emptied_hide_no_file_behind_them(root):
     for name in ("a/x/y", "b/x", "c/x", "d/x", "z/kept"):
         (root / "step" / name).write_bytes(b"")

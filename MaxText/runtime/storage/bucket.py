@@ -5,7 +5,6 @@
 
 from typing import ClassVar, Self
 
-from ..concurrency.bounded_io import for_each
 from ..errors import UsageError
 from ..log import logger
 from .location import Capabilities, Location
@@ -47,7 +46,7 @@ class BucketLocation(Location):
         return self.path.partition("/")[2]
 
     def remove(self) -> None:
-        for_each([self / name for name in self.files()] or [self], type(self).remove_file)
+        self.remove_files(names) if (names := self.files()) else self.remove_file()
 
     def _warn_of_versions(self) -> None:
         logger.warning(

@@ -8,6 +8,7 @@ import os
 import pathlib
 import re
 import shutil
+import stat
 import urllib.request
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -76,12 +77,14 @@ class DiskLocation(Location):
         return {"driver": "file", "path": f"{self.path}/"}
 
     def exists(self) -> bool:
-        # Unlike os.path.exists, this does not take "permission denied" for "missing".
+        return bool(self._mode())
+
+    def _mode(self, follow_symlinks: bool = True) -> int:
+        """0 if it is missing. Unlike `os.path`, this does not take a look that has failed for that."""
         try:
-            os.stat(self.path)
+            return os.stat(self.path, follow_symlinks=follow_symlinks).st_mode
         except (FileNotFoundError, NotADirectoryError):
-            return False
-        return True
+            return 0
 
     def size(self) -> int:
         return os.path.getsize(self.path)
@@ -116,7 +119,7 @@ class DiskLocation(Location):
         return os.walk(self.path, onerror=unless_absent)
 
     def is_file(self) -> bool:
-        return os.path.isfile(self.path)
+        return stat.S_ISREG(self._mode())
 
     def glob(self) -> list[Self]:
         # A folder that exists is meant literally, brackets and all: it may be the working folder.
@@ -150,6 +153,7 @@ class DiskLocation(Location):
 
     def share_to(self, target: Self) -> None:
         os.makedirs(target.parent.path, exist_ok=True)
+        os.utime(self.path)  # scratch disks are purged by the age of each file
         os.link(os.path.realpath(self.path), target.path)  # Linux would link a symbolic link itself
 
     def remove(self) -> None:
@@ -173,7 +177,7 @@ class DiskLocation(Location):
 
     @property
     def is_link(self) -> bool:
-        return os.path.islink(self.path)
+        return stat.S_ISLNK(self._mode(follow_symlinks=False))
 
     @property
     def is_write_protected(self) -> bool:

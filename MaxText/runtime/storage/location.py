@@ -6,6 +6,8 @@ import errno
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, ClassVar, Self
 
+from ..concurrency.bounded_io import for_each
+from ..concurrency.progress import Progress
 from ..errors import UsageError
 
 Buffer = Any
@@ -97,6 +99,10 @@ class Location(abc.ABC):
     def children(self) -> list[str]:
         """The names directly inside this folder, sorted; none if it is missing or a file."""
 
+    def entries(self) -> list[str]:
+        """As `children`, by one listing. In a bucket, a folder that was emptied may be among them."""
+        return self.children()
+
     @abc.abstractmethod
     def files(self) -> dict[str, int]:
         """The size of every file below this folder, by relative path."""
@@ -129,7 +135,8 @@ class Location(abc.ABC):
     @abc.abstractmethod
     def share_to(self, target: Self) -> None:
         """Gives the new file `target` this file's bytes at the least cost: by a hard link on a disk, and by
-        a copy on the server in a bucket. Either can then be deleted alone. `sync_folders` completes it.
+        a copy on the server in a bucket. Either can then be deleted alone, and the new one's modification
+        time is now. `sync_folders` completes it.
 
         Raises:
             FileNotFoundError: this file is missing.
@@ -144,6 +151,10 @@ class Location(abc.ABC):
     @abc.abstractmethod
     def remove_file(self) -> None:
         """As `remove`, for what is known to be a file."""
+
+    def remove_files(self, names: Iterable[str], progress: Progress | None = None) -> None:
+        """Deletes these files below this folder, in no order and with as few requests as it can."""
+        for_each(names, lambda name: (self / name).remove_file(), progress)
 
     @abc.abstractmethod
     def check_for_run(self) -> None:

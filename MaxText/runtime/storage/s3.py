@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, Self
 
 from ..concurrency import threads
 from ..concurrency.bounded_io import for_each
+from ..concurrency.progress import Progress
 from ..errors import UsageError
 from ..log import logger
 from ..redaction import redact
@@ -29,6 +30,7 @@ from .location import Buffer, SetUpError
 _PART_BYTES = 128 * 2**20  # a larger file is uploaded in parts of this size
 _LEAST_PART_BYTES = 5 * 2**20  # of any part but the last
 _MOST_COPY_BYTES = 5 * 2**30  # in one request
+_MOST_DELETED = 1000  # in one request
 _RETRY_SECONDS = (0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30, 30, 30)
 _FIRST_CONTACT_RETRIES = 3  # a server that has never answered is more likely mistyped than down
 _TRANSIENT = ("RequestTimeout", "ConditionalRequestConflict", "BadDigest", "InternalError", "SlowDown")
@@ -99,8 +101,13 @@ class S3Location(BucketLocation):
             raise
 
     def children(self) -> list[str]:
-        keys = (key for key, _ in self._list(self._prefix, Delimiter="/"))
-        return sorted({key.removeprefix(self._prefix).rstrip("/") for key in keys} - {""})
+        return self._names(self._list(self._prefix, Delimiter="/"))
+
+    def entries(self) -> list[str]:
+        return self._names(self._list(self._prefix, with_emptied=True, Delimiter="/"))
+
+    def _names(self, found: Iterable[tuple[str, int]]) -> list[str]:
+        return sorted({key.removeprefix(self._prefix).rstrip("/") for key, _ in found} - {""})
 
     def files(self) -> dict[str, int]:
         found = self._list(self._prefix)
@@ -110,7 +117,9 @@ class S3Location(BucketLocation):
         if self.is_file():
             return [self]
         fixed = re.split(r"[*?[]", self.key)[0]
-        depth = {} if re.search(r"/|\*\*", self.key.removeprefix(fixed)) else {"Delimiter": "/"}
+        depth: dict[str, Any] = (
+            {} if re.search(r"/|\*\*", self.key.removeprefix(fixed)) else {"Delimiter": "/"}
+        )
         keys = (key for key, _ in self._list(fixed, **depth) if not key.endswith("/"))
         pattern = self.key.split("/")
         return sorted(type(self)(self.bucket) / key for key in keys if _matches(key.split("/"), pattern))
@@ -119,14 +128,14 @@ class S3Location(BucketLocation):
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    def _list(self, prefix: str, **arguments: Any) -> Iterator[tuple[str, int]]:
+    def _list(self, prefix: str, with_emptied: bool = False, **arguments: Any) -> Iterator[tuple[str, int]]:
         """Keys and their sizes. A folder's key ends with a slash."""
         while True:
             page = self._call("list_objects_v2", Prefix=prefix, **arguments)
             yield from ((entry["Key"], entry["Size"]) for entry in page.get("Contents", []))
             folders = [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
             # A server with real folders, such as SeaweedFS, goes on listing those that were emptied.
-            if page["ResponseMetadata"]["HTTPHeaders"].get("server") != "AmazonS3":
+            if not with_emptied and page["ResponseMetadata"]["HTTPHeaders"].get("server") != "AmazonS3":
                 folders = list(itertools.compress(folders, for_each(folders, self._has_keys)))
             yield from ((folder, 0) for folder in folders)
             if not page["IsTruncated"]:
@@ -227,6 +236,21 @@ class S3Location(BucketLocation):
     def remove_file(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._on_object("delete_object")
+
+    def remove_files(self, names: Iterable[str], progress: Progress | None = None) -> None:
+        """The keys of their folders follow, which a server with real folders removes if they are empty."""
+        files = [self._prefix + name for name in names]
+        folders = {
+            key[: x.end()] for key in files for x in re.finditer("/", key) if x.end() >= len(self._prefix)
+        }
+        keys = [*files, *sorted(folders, reverse=True)]
+        for start in range(0, len(keys), _MOST_DELETED):
+            batch = {"Objects": [{"Key": key} for key in keys[start : start + _MOST_DELETED]], "Quiet": True}
+            for failed in self._call("delete_objects", Delete=batch).get("Errors", []):
+                if failed["Key"] not in folders:
+                    raise OSError(f"{self}: {failed['Key']} was not deleted ({failed['Code']}).")
+            if progress:
+                progress.advance()
 
     def check_for_run(self) -> None:
         if not self._refuses_to_replace():
