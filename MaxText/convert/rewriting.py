@@ -104,7 +104,11 @@ class Rewrite:
 
     def _copy_file(self, folder: Location, item: str, name: str) -> tuple[str, int]:
         """Returns its path, and the checksum that the copy must have."""
-        source, path, manifest = self.model.folder(item) / name, f"{item}/{name}", self.model.manifest
+        source, path, manifest = (
+            self.model.folder(item) / name,
+            f"{item}/{name}",
+            self.model.reader_of(item).manifest,
+        )
         with reading(path, source.open) as stream:
             (folder / path).create(iter(functools.partial(stream.read, _BLOCK_BYTES), b""))
         return path, manifest.files[path] if manifest else checksum_of_file(source)

@@ -36,6 +36,11 @@ def grid_of(shape: Shape, tile: Shape) -> Shape:
     return tuple(-(-size // width) for size, width in zip(shape, tile, strict=True))
 
 
+def dotted(path: str) -> str:
+    """Keys may hold "/" and "." themselves, so in a path that a user gives, both separate."""
+    return path.replace("/", ".")
+
+
 class Kind(enum.StrEnum):
     """What a leaf was when it was saved. The values are Orbax's."""
 
@@ -97,6 +102,10 @@ class Leaf:
     def label(self) -> str:
         """Its path for messages, which names any item but the state."""
         return self.path if self.item in STATE_NAMES else f"{self.item}/{self.path}"
+
+    def is_below(self, path: str) -> bool:
+        """Whether `path` names it or a subtree that holds it. The empty path names the whole tree."""
+        return not path or f"{dotted(self.name)}.".startswith(f"{dotted(path)}.")
 
     @property
     def has_chunks(self) -> bool:

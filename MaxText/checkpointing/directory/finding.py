@@ -11,6 +11,7 @@ from ..format import orbax_metadata as orbax
 from ..format.checkpoint import Checkpoint
 from ..format.native import NativeCheckpoint
 from ..format.stock.checkpoint import StockCheckpoint
+from ..format.stock.extended import with_added_items
 from . import listing
 
 
@@ -43,7 +44,7 @@ def find_item(path: PathLike) -> tuple[Location, str | None]:
     """As `find`, but for an item that is not a tree: its step, and its name."""
     location = locate(path)
     step, names = location.parent, location.children()
-    if names and not {orbax.TREE_METADATA, manifest.FILE, orbax.STEP_METADATA} & set(names):
+    if names and not {orbax.TREE_METADATA, manifest.FILE} & set(names):
         beside = set(step.children())
         if {manifest.FILE, orbax.STEP_METADATA} & beside and location.name != STATE:
             with naming_damage(step):
@@ -70,9 +71,10 @@ def open_folder(location: Location) -> Checkpoint:
     names = location.children()
     if manifest.FILE in names or manifest.TREE_FILE in names:
         try:
-            return NativeCheckpoint(location, alone=manifest.FILE not in names)
+            ours = NativeCheckpoint(location, alone=manifest.FILE not in names)
         except DamageError as error:
             raise ManifestError(str(error)) from error
+        return with_added_items(ours, names) if manifest.FILE in names else ours
     if orbax.TREE_METADATA not in names and was_ours(location, names):
         raise ManifestError(f"{manifest.FILE} is missing")
     return StockCheckpoint(location, listing.number_in(location.name))

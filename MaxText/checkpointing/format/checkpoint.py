@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,17 +51,19 @@ class Checkpoint(abc.ABC):
     manifest: Manifest | None
     items: dict[str, Item]
 
+    @property
+    def trees(self) -> list[str]:
+        """The names of the items that have leaves."""
+        return [name for name, item in self.items.items() if item.has_leaves]
+
     @functools.cached_property
     def state_item(self) -> str | None:
         """The name of the tree that is the state: the one with a usual name for that, or the only one."""
-        trees = [name for name, item in self.items.items() if item.has_leaves]
-        if usual := next((name for name in STATE_NAMES if name in trees), None):
-            return usual
-        if len(trees) > 1:
+        if self.trees and not state_among(self.trees):
             raise UsageError(
-                f"{self.location} holds several trees ({', '.join(trees)}); name the folder of one."
+                f"{self.location} holds several trees ({', '.join(self.trees)}); name the folder of one."
             )
-        return trees[0] if trees else None
+        return state_among(self.trees)
 
     @property
     def leaves(self) -> dict[str, Leaf]:
@@ -96,6 +98,10 @@ class Checkpoint(abc.ABC):
         `places` offers bytes to hold some of them, by position in `chunks`. The offer need not be taken.
         """
 
+    def reader_of(self, item: str) -> "Checkpoint":
+        """This one, unless another writer has added the item."""
+        return self
+
     def holders(self, leaf: Leaf) -> Tiling | None:
         """Which processes can read each chunk; None if all can read all."""
         return None
@@ -127,9 +133,13 @@ class Checkpoint(abc.ABC):
         with parsing(f"{item}/{name}"):
             return json.loads(self.file(item, name))
 
-    @abc.abstractmethod
-    def check_files(self, part: int = 0, parts: int = 1, progress: Progress | None = None) -> None:
-        """Checks every file that holds no chunks, needed or not; or one of several `parts` of them."""
+    def check_files(  # noqa: B027
+        self, part: int = 0, parts: int = 1, progress: Progress | None = None, without: Collection[str] = ()
+    ) -> None:
+        """Checks the files that have a checksum and hold no chunks, or one of several `parts` of them.
+
+        `without` names items to pass over.
+        """
 
     @property
     @abc.abstractmethod
@@ -139,6 +149,11 @@ class Checkpoint(abc.ABC):
     def doubts(self) -> list[str]:
         """What may be wrong with the values without any check being able to tell."""
         return []
+
+
+def state_among(trees: Sequence[str]) -> str | None:
+    usual = (name for name in STATE_NAMES if name in trees)
+    return next(usual, trees[0] if len(trees) == 1 else None)
 
 
 @contextlib.contextmanager

@@ -152,7 +152,7 @@ class Manifest:
                     f"{where} has format version {version}, and this release reads up to version "
                     f"{FORMAT_VERSION}. Upgrade maxtext-checkpointing."
                 )
-            if not _is_sealed(data) and not _is_sealed_but_for_additions(content):
+            if not _is_sealed(data):
                 raise ValueError("its checksum does not match")
             manifest = cls(
                 format_version=version,
@@ -171,13 +171,6 @@ class Manifest:
 def _is_sealed(data: bytes) -> bool:
     found = _CHECKSUM.search(data)
     return found is not None and int(found[1], 16) == checksum(data.replace(found[1], _BLANK, 1))
-
-
-def _is_sealed_but_for_additions(content: dict[str, Any]) -> bool:
-    """Someone who adds a note to the file does not renew its checksum."""
-    ours = {"format_version", "crc32c", "items", "leaves", *_FIELDS}
-    known = {name: value for name, value in content.items() if name in ours}
-    return len(known) < len(content) and _is_sealed(json.dumps(known).encode())
 
 
 def _items_from_json(content: Mapping[str, Any]) -> dict[str, Item]:

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import google_crc32c
@@ -126,8 +126,11 @@ class NativeCheckpoint(ManifestCheckpoint):
             lambda: reading(what, lambda: self._require(path, checksum_of_file(file))), lambda: [file]
         )
 
-    def check_files(self, part: int = 0, parts: int = 1, progress: Progress | None = None) -> None:
-        for_each(list(self.manifest.files)[part::parts], self.check_file, progress)
+    def check_files(
+        self, part: int = 0, parts: int = 1, progress: Progress | None = None, without: Collection[str] = ()
+    ) -> None:
+        paths = [path for path in self.manifest.files if path.partition("/")[0] not in without]
+        for_each(paths[part::parts], self.check_file, progress)
 
     def _require(self, path: str, crc: int) -> None:
         if crc != self.manifest.files.get(path):

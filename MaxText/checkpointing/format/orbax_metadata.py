@@ -25,6 +25,8 @@ ARRAY_METADATA = "array_metadatas/process_0"
 JSON_FILE = "metadata"
 ONLY_LEAF = "checkpoint"
 """The key under which an item that is one array is stored."""
+TEMPORARY = ".orbax-checkpoint-tmp"
+"""In the name of a folder that is still being written."""
 OUR_TAG = "maxtext_checkpointing_format"
 MARKER_TEXT = b"Committed by maxtext-checkpointing.\n"
 

@@ -347,6 +347,7 @@ class CheckpointManager:
             adapt,
             self._config,
             wants_state=template is not None or items is None,
+            needs_whole_step=step is None and not self.options.read_only,
         )
         resume = Resume(self._channel, self._durable, self._saver, self.options, request)
         if restored := resume.newest() if step is None else resume.exactly(step):

@@ -1,12 +1,13 @@
 """Which stored leaf each leaf of a template gets: strictly, or with the surgery that was asked for."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from ..arrays.tree import FlatTrees, Kind, Leaf, is_python_scalar
+from ..arrays.tree import FlatTrees, Kind, Leaf, dotted, is_python_scalar
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,8 @@ class Surgery:
     Attributes:
         keep_missing: a leaf that is not stored keeps the template's value.
         cast: a leaf of another type is converted to the template's, as NumPy's `astype` does.
-        rename: the template's path for each stored path. A path stands for all below it too.
+        rename: the template's path for each stored path. A path stands for all below it too, and "" for
+            the whole tree. Its keys are joined by "/" or ".", and may hold either.
     """
 
     keep_missing: bool = False
@@ -44,7 +46,7 @@ def match(
 ) -> Match:
     result, rows = Match(), []
     stored = [leaf for leaves in trees.values() for leaf in leaves.values() if leaf.kind is not Kind.EMPTY]
-    have = _by_new_name(stored, surgery.rename, result.problems)
+    have = _by_new_name(stored, wanted.leaves, surgery.rename, result.problems)
     for leaf, value in zip(wanted.leaves, wanted.values, strict=True):
         found = None if leaf.kind is Kind.EMPTY else have.pop((leaf.item, leaf.name), None)
         result.stored.append(found)
@@ -76,16 +78,21 @@ def match(
 
 
 def _by_new_name(
-    leaves: list[Leaf], rename: Mapping[str, str], problems: list[str]
+    leaves: list[Leaf], wanted: list[Leaf], rename: Mapping[str, str], problems: list[str]
 ) -> dict[tuple[str, str], Leaf]:
+    spellings = collections.defaultdict(list)
+    for leaf in wanted if rename else ():
+        spellings[leaf.item, dotted(leaf.name)].append(leaf.name)
     named: dict[tuple[str, str], Leaf] = {}
     unused = set(rename)
     for leaf in leaves:
         name = leaf.name
-        if olds := [old for old in rename if f"{leaf.path}/".startswith(f"{old}/")]:
+        if olds := [old for old in rename if leaf.is_below(old)]:
             unused -= set(olds)
             old = max(olds, key=len)
-            name = (rename[old] + leaf.path.removeprefix(old)).strip("/").replace("/", ".")
+            name = dotted(f"{rename[old]}{'.' * (not old)}{name[len(old) :]}").strip(".")
+            name, *others = spellings[leaf.item, name] or [name]
+            problems += [f"{leaf.label} could be renamed to {name} or to {x}" for x in others]
         if (other := named.setdefault((leaf.item, name), leaf)) is not leaf:
             problems.append(f"{other.label} and {leaf.label} would get the same name")
     problems += [f"{old} cannot be renamed: nothing is stored there" for old in sorted(unused)]

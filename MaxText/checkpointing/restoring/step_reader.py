@@ -79,6 +79,8 @@ class Request:
     adapt: Adapter | None = None
     config: Mapping[str, Any] | None = None
     wants_state: bool = True
+    needs_whole_step: bool = False
+    """Whether the files of items that are not read must be sound too, as when a run resumes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,20 +161,23 @@ class _Opened:
     def __init__(self, source: Checkpoint, request: Request, channel: Channel, progress: Progress) -> None:
         self.source, self._request, self._speaks = source, request, channel.is_leader
         progress.advance()
-        source.check_files(channel.members.index(channel.process), channel.process_count, progress)
         self._state_item = source.state_item if request.wants_state else None
         if request.template is not None and self._state_item is None:
             raise MismatchError(f"{self._where} holds no tree; it has {', '.join(source.items)}.")
         self._trees: dict[str, Adaptation] = {}
         self._values: dict[str, Any] = {}
         self._iterators, self._self_loading = dict(request.iterators), dict[str, SelfLoading]()
+        others = self._other_items()
+        unread = source.items.keys() - {self._state_item, *others, *self._iterators}
+        part, parts = channel.members.index(channel.process), channel.process_count
+        source.check_files(part, parts, progress, without=() if request.needs_whole_step else unread)
         if self._state_item:
             given = self._template_of(self._state_item, request.template)
             self._trees[self._state_item] = (
                 request.adapt(source, given) if request.adapt else Adaptation(given)
             )
         self._needs_position = all(how.needs_data_position for how in self._trees.values())
-        for item, receiver in self._other_items().items():
+        for item, receiver in others.items():
             self._sort(item, receiver)
         self.flat = template.with_devices(
             tree.flatten({item: how.template for item, how in self._trees.items()})

@@ -49,7 +49,8 @@ class Verification:
         self._stored: Checkpoint = self._open()
         self.arrays = [leaf for leaf in self._leaves() if leaf.has_chunks]
         self.nbytes = sum(leaf.nbytes for leaf in self.arrays)
-        self.has_checksums = isinstance(self._stored, NativeCheckpoint)
+        self._ours = [leaf for leaf in self.arrays if self._stored.reader_of(leaf.item).manifest]
+        self.has_checksums = bool(self._stored.manifest) and len(self._ours) == len(self.arrays)
         self.doubts = self._stored.doubts()
         self._index = functools.cache(self._open_index)
 
@@ -61,9 +62,9 @@ class Verification:
             return StockCheckpoint(self.location, None)  # its chunks still carry their own checksums
 
     def _leaves(self) -> Iterator[Leaf]:
-        for name, item in self._stored.items.items():
+        for name in self._stored.trees:
             try:
-                yield from self._stored.tree(name).values() if item.has_leaves else ()
+                yield from self._stored.tree(name).values()
             except DamageError as error:
                 self._found.append(Damage(None, None, str(error)))
 
@@ -72,7 +73,7 @@ class Verification:
         bad = self._check_chunks(stored, on_progress)
         if isinstance(stored, NativeCheckpoint):
             found += _check_files(stored)
-            bad += filter(None, for_each(self.arrays, functools.partial(self._check_header, stored)))
+            bad += filter(None, for_each(self._ours, functools.partial(self._check_header, stored)))
         elif not found and (problem := _problem(stored.data_states)):
             found.append(Damage(manifest.ITERATOR, None, problem))
         return [*found, *_by_file(bad), *self._absent.values()]
@@ -92,7 +93,7 @@ class Verification:
                     try:
                         stored.read_chunk(leaf, index)
                     except DamageError as error:
-                        bad.append(Damage(self._file_of_chunk(stored, leaf, index), leaf.label, str(error)))
+                        bad.append(Damage(self._file_of_chunk(leaf, index), leaf.label, str(error)))
                     except AbsentChunkError as error:
                         self._absent[leaf.item] = Doubt(None, None, str(error))
             on_progress(sum(leaf.nbytes // math.prod(leaf.chunk_grid) for leaf, _ in batch))
@@ -117,7 +118,7 @@ class Verification:
         return Damage(self._file_of_key(leaf.item, key), leaf.label, problem) if problem else None
 
     def _open_index(self, item: str) -> OcdbtIndex | None:
-        stored = self._stored
+        stored = self._stored.reader_of(item)
         in_use = (
             stored.manifest.use_ocdbt
             if stored.manifest
@@ -126,7 +127,8 @@ class Verification:
         read = functools.partial(stored.file, item, ocdbt_writer.MANIFEST)
         return OcdbtIndex(stored.folder(item), read) if in_use else None
 
-    def _file_of_chunk(self, stored: Checkpoint, leaf: Leaf, index: Index) -> str | None:
+    def _file_of_chunk(self, leaf: Leaf, index: Index) -> str | None:
+        stored = self._stored.reader_of(leaf.item)
         if isinstance(stored, NativeCheckpoint) and stored.manifest.format_version > 1:
             try:
                 (entry,) = stored.locate([(leaf, index)])

@@ -193,6 +193,3 @@ class Gathered(ManifestCheckpoint):
 
     def has_file(self, item: str, name: str) -> bool:
         return f"{item}/{name}" in self._files
-
-    def check_files(self, part: int = 0, parts: int = 1, progress: Progress | None = None) -> None:
-        """Gathering has done so."""

@@ -143,12 +143,12 @@ def test_a_fault_in_transit_sets_no_step_aside(tmp_path, monkeypatch, method, fa
     assert spoiled
 
 
-def test_a_manifest_with_one_more_field_is_not_damage(tmp_path):
+def test_a_later_releases_field_is_not_damage_and_an_edit_is(tmp_path):
     run_with_three_steps(tmp_path)
     file = tmp_path / "3/_MANIFEST.json"
     sealed = file.read_bytes()
     file.write_text(json.dumps({**json.loads(sealed), "note": "by hand"}, indent=2))
-    assert restore(tmp_path, state_at(0)).step == 3
+    assert restore(tmp_path, state_at(0), read_only=True).step == 2
     content = {**json.loads(sealed), "crc32c": "00000000", "from a later release": 1}
     content["leaves"][0]["new"] = content["items"]["items"]["new"] = 1
     blank = json.dumps(content).encode()

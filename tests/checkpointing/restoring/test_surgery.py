@@ -56,6 +56,28 @@ def test_surgery_that_cannot_work_is_refused(path, changes, surgery, message):
         checkpointing.load(path, STORED | changes, surgery=surgery)
 
 
+@pytest.mark.parametrize(
+    ("rename", "expected"),
+    [
+        ({"net": "model"}, {"model": {"mlp/~/linear": {"w": 1}, "a.b": 2}}),
+        ({"net/mlp/~/linear": "head/~/out"}, {"head/~/out": {"w": 1}, "net": {"a.b": 2}}),
+        ({"net/mlp": "enc", "net/a.b": "c/d"}, {"enc/~/linear": {"w": 1}, "c/d": 2}),
+        ({"": "params", "net.a": ""}, {"params": {"net": {"mlp/~/linear": {"w": 1}}}, "b": 2}),
+    ],
+    ids=str,
+)
+def test_keys_may_hold_slashes_and_dots(tmp_path, rename, expected):
+    checkpointing.save(tmp_path / "a", {"net": {"mlp/~/linear": {"w": 1}, "a.b": 2}})
+    template = jax.tree.map(lambda _: 0, expected)
+    assert checkpointing.load(tmp_path / "a", template, surgery=Surgery(rename=rename)) == expected
+
+
+def test_a_new_name_that_two_leaves_have_is_refused(path):
+    template = {"old": STORED["old"], "a/b": STORED["older"], "a": {"b": STORED["older"]}}
+    with pytest.raises(MismatchError, match=r"older could be renamed to a\.b or to a/b"):
+        checkpointing.load(path, template, surgery=Surgery(rename={"older": "a/b"}, keep_missing=True))
+
+
 def test_an_adaptation_reads_another_layout(path):
     def adapt(stored, template):
         assert "old.w" in stored.leaves

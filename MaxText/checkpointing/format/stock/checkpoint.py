@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ....runtime.concurrency.bounded_io import for_each
-from ....runtime.concurrency.progress import Progress
 from ....runtime.errors import DamageError
 from ....runtime.storage import Location
 from ...arrays.tiling import Index
@@ -24,27 +23,31 @@ from .tree import StockTree, parse
 
 ARRAY_FILES = frozenset({".zarray", "zarr.json"})
 """A folder with one of these is a single array."""
+_NOTES = {orbax.MARKER, orbax.STEP_METADATA}  # the second is in an item that was saved by itself
 
 
 class StockCheckpoint(Checkpoint):
     """Most such checkpoints carry no checksums."""
 
-    def __init__(self, location: Location, step: int | None) -> None:
-        """`location` is a step with a folder for each item, the folder of a tree, or Flax's one file."""
+    def __init__(self, location: Location, step: int | None, items: dict[str, Item] | None = None) -> None:
+        """`location` is a step with a folder for each item, the folder of a tree, or Flax's one file.
+
+        With `items`, the step's other folders are not looked at.
+        """
         self.location, self.step, self.manifest = location, step, None
         names = location.children()
         self._bare = _is_tree(location, names) or (not names and location.is_file())
         self._trees: dict[str, StockTree] = {}
         self._opening = threading.Lock()
-        if self._bare:
-            self.items = {STATE: Item(ItemKind.TREE)}
+        if items or self._bare:
+            self.items = items or {STATE: Item(ItemKind.TREE)}
             return
         handlers = _handlers(location) if orbax.STEP_METADATA in names else {}
         contents = dict(zip(names, for_each(names, lambda name: (location / name).children()), strict=True))
         if any(ARRAY_FILES.intersection(inside) for inside in contents.values()):
             raise LayoutError(location, "it holds arrays, but no file that says which tree they make up")
         self.items = {
-            name: _item(location / name, contents.get(name, []), handlers.get(name))
+            name: item_in(location / name, contents.get(name, []), handlers.get(name))
             for name in (*handlers, *names)
             if name in handlers or contents[name] or name == STATE
         } or {STATE: Item(ItemKind.TREE)}
@@ -85,15 +88,12 @@ class StockCheckpoint(Checkpoint):
         return (self.folder(item) / name).exists()
 
     def file_names(self, item: str) -> list[str]:
-        return sorted(self.folder(item).files().keys() - {orbax.MARKER})
+        return sorted(self.folder(item).files().keys() - _NOTES)
 
     def positions(self, item: str) -> Sequence[Any] | None:
         if item not in self.items:
             return None
         return iterator_state.from_grain(self.folder(item).children(), functools.partial(self.json, item))
-
-    def check_files(self, part: int = 0, parts: int = 1, progress: Progress | None = None) -> None:
-        """There are no checksums, and opening a tree parses all that matters."""
 
     @functools.cached_property
     def has_orbax_layout(self) -> bool:
@@ -119,9 +119,9 @@ def _is_tree(folder: Location, names: list[str]) -> bool:
     return old_layouts.FILE in names and (folder / old_layouts.FILE).is_file()
 
 
-def _item(folder: Location, contents: list[str], handler: str | None) -> Item:
+def item_in(folder: Location, contents: list[str], handler: str | None) -> Item:
     """Older releases did not record an item's handler."""
-    reader, files = (handler or "").rpartition(".")[2], set(contents) - {orbax.MARKER}
+    reader, files = (handler or "").rpartition(".")[2], set(contents) - _NOTES
     has_only_leaf = not handler and orbax.ONLY_LEAF in files and (folder / orbax.ONLY_LEAF).children()
     if reader == "ArrayCheckpointHandler" or (has_only_leaf and ARRAY_FILES.intersection(has_only_leaf)):
         return Item(ItemKind.ARRAY, handler)

@@ -72,8 +72,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
         return [f"{path} is good: every checksum matches ({size})."]
     if report["state"] == "good":
         return [
-            f"{path} can be read ({size}), but Orbax or MaxText wrote it, and it has no checksums to check. "
-            "A changed value would go unnoticed."
+            f"{path} can be read ({size}), but another program wrote all or part of it, with no checksums to "
+            "check. A changed value would go unnoticed."
         ]
     lines, current = [f"{path} is {_BAD[report['state']]}:"], None
     for found in report["damage"]:
