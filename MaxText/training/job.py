@@ -18,13 +18,12 @@ from ..runtime.log import log_to_console, logger
 from ..runtime.storage import locate
 from . import compilation_cache, evaluation
 from .metrics import Metrics
-from .redone import Redone
 from .start import OtherBasis, Start, expected_basis
 
 
 @dataclasses.dataclass
 class Job:
-    """What the loop works with. A rollback closes the last three, and opens them anew."""
+    """What the loop works with. A rollback closes the last two, and opens them anew."""
 
     config: pyconfig.Config
     start: Start
@@ -37,7 +36,6 @@ class Job:
     """What is closed even after a failure: a running save, and the metrics."""
     manager: checkpointing.CheckpointManager = dataclasses.field(init=False)
     metrics: Metrics = dataclasses.field(init=False)
-    redone: Redone = dataclasses.field(init=False)
 
     def open(self) -> None:
         """Begins a launch."""
@@ -49,14 +47,7 @@ class Job:
             config=config.to_dict(),
             on_event=self.metrics.record_event,
         )
-        self.redone = enter(contextlib.closing(Redone(config, self.mesh, self.batches, self.manager)))
         enter(self.manager)
-
-    def close(self, cause: str) -> None:
-        """Ends a launch on all processes, so that they can begin another."""
-        self.manager.close(cause)
-        self.always_closed.close()
-        self.channel.run("ending the launch", lambda _: None)
 
 
 def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
@@ -139,8 +130,10 @@ def set_up_and_train(
             raise
         except OtherBasis as other:
             start = Start(settings, other.basis, mesh, is_final=True)
-        job.close("set up again, with its checkpoint's config")
+        job.manager.close("set up again, with its checkpoint's config")
+        always_closed.close()
         job.batches.close()
+        channel.run("ending the launch", lambda _: None)
 
 
 def _prepare(

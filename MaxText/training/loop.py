@@ -3,68 +3,81 @@
 For each step, on the main thread of every process:
 
 1. Take its batch and dispatch it, while the devices still run the step before.
-2. Wait for the metrics of that earlier step, check them (see `rollback`), and record them.
+2. Wait for the metrics of that earlier step, check them (see `Guard`), and record them.
 3. If this step is to be evaluated or saved, wait for its own metrics and check them first.
 
 So a state is saved only once it is known to be finite, and before the next batch is taken: the data position
 is always that of the state.
 """
 
-import collections
 import dataclasses
-import math
 import time
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 
-from .. import checkpointing, data, model, pyconfig
+from .. import data, model, pyconfig
+from ..checkpointing.guard import Guard, Trouble
 from ..runtime.concurrency import threads
 from ..runtime.errors import EXIT_PREEMPTED
 from ..runtime.jax_settings import carrying_settings
 from ..runtime.job import launcher
 from ..runtime.log import logger
-from . import evaluation, rollback, spikes
+from . import evaluation
 from .job import Job
-from .rollback import Trained, Trouble
 from .start import OtherBasis
 
-_MUST_BE_FINITE = ("learning/loss", "learning/grad_norm", "learning/param_norm")
 _WORKER_START_SECONDS = 60
-_LOSSES, _SETTING = "recent_losses", "recent_losses_setting"
 
 
 def train(job: Job) -> int:
     """The whole run, on every process. Returns the exit status."""
     program = threads.start("compiling", carrying_settings(model.compile_train_step), job.config, job.mesh)
     evaluator = evaluation.Evaluator(job.config, job.mesh, job.watchdog, like=job.batches)
-    while True:
-        try:
-            status = _launch(job, program, evaluator)
-            break
-        except Trouble as found:
-            trouble = found.with_traceback(None)  # which would keep the state on the devices
-        except OtherBasis:
-            program.exception()  # All processes must compile their programs in the same order.
-            raise
-        rollback.roll_back(job, trouble)
+    try:
+        while (status := _launch(job, program, evaluator)) is None:
+            job.always_closed.close()
+            job.open()
+    except OtherBasis:
+        program.exception()  # All processes must compile their programs in the same order.
+        raise
     program.exception()  # A thread that is still inside XLA when Python ends would abort the process.
     return status
 
 
-def _launch(job: Job, program: Future[Any], evaluator: evaluation.Evaluator) -> int:
+def _launch(job: Job, program: Future[Any], evaluator: evaluation.Evaluator) -> int | None:
+    """None after a rollback."""
+    config = job.config
+    state, restored = job.start.state(job.manager, job.abstract_state, job.batches, job.channel)
+    job.metrics.begin(int(state["step"]), restored, job.manager.run_id)
+    guard = Guard(
+        job.manager,
+        restored,
+        max_rollbacks=config.max_rollbacks,
+        skip_batches=config.rollback_skip_batches,
+        data=job.batches.identity,
+        arithmetic=[getattr(config, name) for name in pyconfig.ARITHMETIC],
+        mesh=job.mesh.shape,
+    )
+    results = _Results(job, evaluator, job.always_closed.enter_context(guard))
+    try:
+        return _steps(job, program, results, state, is_resumed=bool(restored))
+    except Trouble as trouble:
+        job.watchdog.begin("the rollback", start_up=True)
+        guard.roll_back(trouble.with_traceback(None))  # which would keep the state on the devices
+        return None
+
+
+def _steps(job: Job, program: Future[Any], results: "_Results", state: Any, is_resumed: bool) -> int:
     config, manager, batches, watchdog = job.config, job.manager, job.batches, job.watchdog
-    state, restored = job.start.state(manager, job.abstract_state, batches, job.channel)
     start = int(state["step"])
-    job.metrics.begin(start, restored, manager.run_id)
-    job.redone.begin(start, restored)
     if start >= config.steps:
         logger.info(
             "Nothing to do: %d steps are done, and steps=%d. Raise it to train on.", start, config.steps
         )
 
-    results, last = _Results(job, evaluator, restored), start - 1
+    last = start - 1
     for step in range(start, config.steps):
         if (batch := _next_batch(job, step, is_first=step == start)) is None:
             break
@@ -85,16 +98,20 @@ def _launch(job: Job, program: Future[Any], evaluator: evaluation.Evaluator) -> 
             logger.info("Stopped after step %d, which is saved. Launch again to continue.", step)
             return 0 if manager.stop_requested else EXIT_PREEMPTED  # No launcher restarts a job after 0.
 
-    if last >= start or restored:  # a step from the local tier may not be durable yet
+    if last >= start or is_resumed:  # a step from the local tier may not be durable yet
         manager.save_last(last, state, batches, **results.for_checkpoint())
         manager.wait_until_finished()
     if start < config.steps:
-        reason = (
-            "" if last + 1 == config.steps else f": the data is at its end (num_epoch={config.num_epoch})"
-        )
-        logger.info("Finished after %d steps%s.", last + 1, reason)
+        _say_finished(job, last + 1)
     watchdog.begin("leaving the loop", start_up=True)
     return 0
+
+
+def _say_finished(job: Job, steps: int) -> None:
+    config, skipped = job.config, job.manager.batch_of(steps) - steps
+    reason = f": the data is at its end (num_epoch={config.num_epoch})" * (steps < config.steps)
+    skips = f" Up to {skipped} batches were skipped by rollbacks and rewinds." * bool(skipped)
+    logger.info("Finished after %d steps%s.%s", steps, reason, skips)
 
 
 def _next_batch(job: Job, step: int, is_first: bool) -> data.Batch | None:
@@ -116,18 +133,10 @@ class _Running(NamedTuple):
 class _Results:
     """The metrics of the newest step, from its dispatch until they are checked and recorded."""
 
-    def __init__(
-        self, job: Job, evaluator: evaluation.Evaluator, restored: checkpointing.Restored | None
-    ) -> None:
-        self._job, self._evaluator = job, evaluator
+    def __init__(self, job: Job, evaluator: evaluation.Evaluator, guard: Guard) -> None:
+        self._job, self._evaluator, self._guard = job, evaluator, guard
         self._running: _Running | None = None
         self._scores: dict[str, float | None] | None = None
-        self._trained = collections.deque[Trained](maxlen=rollback.BATCHES_IN_EVIDENCE)
-        # With other data or another model, the loss may rightly jump.
-        self._setting = repr([job.batches.identity, *(getattr(job.config, x) for x in pyconfig.ARITHMETIC)])
-        stored = restored.metadata if restored and isinstance(restored.metadata, dict) else {}
-        self._spikes = spikes.Spikes(stored[_LOSSES] if stored.get(_SETTING) == self._setting else ())
-        self._last_spike = -math.inf
         self._clock = time.perf_counter()
 
     def follow(self, step: int, batch: data.Batch, metrics: dict[str, jax.Array]) -> None:
@@ -139,8 +148,7 @@ class _Results:
         """Makes sure that the newest step may be saved, and returns what `save` stores beside it."""
         self.record()
         self._job.watchdog.begin("a save", seconds=self._job.config.checkpoint_timeout_seconds)
-        losses = {_LOSSES: list(self._spikes.recent), _SETTING: self._setting}
-        metadata = self._job.metrics.pending() | self._job.start.origin.metadata() | losses
+        metadata = self._job.metrics.pending() | self._job.start.origin.metadata() | self._guard.metadata()
         return {"metrics": self._scores, "metadata": metadata}
 
     def record(self, evaluating: Any = None) -> None:
@@ -151,28 +159,17 @@ class _Results:
         job.watchdog.begin(f"step {step}")
         values = {name: value.item() for name, value in jax.device_get(on_device).items()}
         seconds = time.perf_counter() - self._clock
-        job.redone.record(step, batch.digest, values["learning/loss"])
-        self._trained.append(Trained(step, dataclasses.replace(batch, arrays={}), dict(values)))
-        self._check(values, step)
+        self._guard.check(
+            step,
+            values["learning/loss"],
+            weight=values["learning/total_weights"],
+            metrics=values,
+            digest=batch.digest,
+            documents=dataclasses.replace(batch, arrays={}).documents,
+        )
         if evaluating is not None:  # A preemption is asked for at moments between two steps.
             values |= self._evaluator.run(
                 evaluating, gives_up=lambda number: job.manager.reached_preemption(step - 1 / (number + 2))
             )
         job.metrics.record_step(step, values, batch, seconds)
         self._scores, self._clock = evaluation.scores(job.config, values), time.perf_counter()
-
-    def _check(self, values: dict[str, float], step: int) -> None:
-        """Ends the launch before a poisoned state is saved, and so before it can push a good one out."""
-        earlier = list(self._spikes.recent)
-        if bad := [
-            f"{name} is {values[name]}" for name in _MUST_BE_FINITE if not math.isfinite(values[name])
-        ]:
-            raise Trouble(f"Step {step} is not finite: {', '.join(bad)}", self._trained, earlier)
-        if not (problem := self._spikes.judge(values["learning/loss"])):
-            return
-        spike = f"Step {step} is a spike: {problem}"
-        if self._job.config.max_rollbacks:
-            raise Trouble(spike, self._trained, earlier)
-        if step - self._last_spike > spikes.WINDOW:  # or it is the same trouble
-            rollback.bear(self._job, spike, step)
-        self._last_spike = step

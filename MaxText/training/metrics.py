@@ -12,10 +12,10 @@ import jax
 from .. import checkpointing, data
 from ..pyconfig import Config
 from ..runtime.errors import StorageError, UsageError, is_lasting
+from ..runtime.journal import Journal
 from ..runtime.log import logger
 from ..runtime.storage import Location, locate
 from . import tensorboard
-from .journal import Journal
 
 _STARTS = (b'{"step": ', b'{"checkpoint/step": ')
 _PENDING = "pending_metrics"

@@ -20,9 +20,9 @@ import pytest
 from benchmarks.support.slow_bucket import SlowBucket
 from MaxText import checkpointing
 from MaxText.runtime.concurrency.bounded_io import for_each
+from MaxText.runtime.journal import Journal
 from MaxText.runtime.log import logger
 from MaxText.runtime.storage import locate
-from MaxText.training.journal import Journal
 from tests.support.bucket import BUCKET, emulator_environment, s3_environment
 from tests.support.proxy import Proxy, Reply, client_process, serving
 from tests.support.states import assert_same, finite_noise, manager, noise, restore, save

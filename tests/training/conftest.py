@@ -31,6 +31,7 @@ def train(tmp_path, monkeypatch):
             events.append(("dispatch", step := int(state["step"])))
             metrics = dict.fromkeys(model.METRICS, 1.0)
             metrics |= {"learning/loss": loss(step), "learning/grad_norm": grad_norm(step)}
+            metrics["learning/total_weights"] = jnp.count_nonzero(batch["targets_segmentation"])
             if by_batch:
                 metrics["learning/loss"] = by_batch(batch["inputs"])
             return state | {"step": state["step"] + 1}, jax.tree.map(jnp.float32, metrics)

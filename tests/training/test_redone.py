@@ -1,13 +1,17 @@
 """Steps that are trained a second time are compared with the first."""
 
+import json
 import logging
+import math
+import platform
 import shutil
+import zlib
 
 import pytest
 
 from MaxText import checkpointing
-from MaxText.training import redone
-from tests.ckpt.tool import ckpt_json
+from MaxText.data import Batch
+from tests.ckpt.tool import ckpt, ckpt_json
 
 
 @pytest.fixture
@@ -19,22 +23,74 @@ def again(train, caplog):
 
     def launch(**flags):
         caplog.clear()
-        assert train(steps=8, save_checkpoint_on_completion=False, **flags).error is None
-        return caplog.text
+        launch.run = train(**{"steps": 8, "save_checkpoint_on_completion": False} | flags)
+        return caplog.text + str(launch.run.error or "")
 
     launch.folder = run.checkpoints
     return launch
 
 
-def test_one_bit_of_a_loss_is_reported_in_the_log_and_the_report(again):
+def off_by_a_bit(at, bits=1):
+    return lambda step: step + (step == at) * bits * 2**-21
+
+
+def last_note(folder):
+    return [line for line in ckpt("report", folder).stdout.splitlines() if line.startswith("Launch ")][-1]
+
+
+def test_a_step_that_differs_by_one_bit_ends_the_launch_with_status_1_and_is_not_saved(again):
     assert "Steps 5 to 7 were trained again, and agree: the same batches, and the same losses bit" in again()
-    assert "Step 6 was trained again, and differs" in again(loss=lambda step: step + (step == 6) * 2**-21)
+    assert "Step 6 was trained again, and differs" in again(loss=off_by_a_bit(6), checkpoint_period=6)
+    assert (again.run.error.exit_status, again.run.steps()) == (1, [0, 4])
     assert "Suspect the hardware" in ckpt_json("report", again.folder)["launches"][-1]["alarms"][0]
+
+
+def test_a_wrong_update_is_found_in_its_own_step(again):
+    assert "Step 5 was trained again, and differs" in again(grad_norm=off_by_a_bit(5), checkpoint_period=1)
+    assert again.run.steps() == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("tries", "verdict"),
+    [
+        ([1, 0], "the result of launch 1 (on HOST), which stands. Suspect launch 2 (on b), which"),
+        ([1, 1], "the result of launch 2 (on b), which stands. Suspect launch 1 (on HOST), which"),
+        ([1, 2, 1], "launch 2 (on b), which stands. Suspect launch 1 (on HOST) and launch 3 (on c), which"),
+    ],
+)
+def test_a_result_that_is_seen_twice_stands_and_the_report_names_the_others(
+    again, monkeypatch, tries, verdict
+):
+    verdict, errors = verdict.replace("HOST", platform.node()), []
+    for host, bits in zip("bcd", tries, strict=False):
+        monkeypatch.setattr(platform, "node", lambda host=host: host)
+        again(loss=off_by_a_bit(6, bits))
+        errors.append(bool(again.run.error))
+    assert errors == [True] * (len(tries) - 1) + [False]
+    assert verdict in last_note(again.folder)
+    log = again(loss=off_by_a_bit(6, tries[-1]))
+    assert "Steps 5 to 7 were trained again, and agree" in log
+    assert "decided" not in log
+
+
+def test_a_step_that_is_not_finite_both_times_is_no_difference(again):
+    for _ in range(2):
+        assert "Step 8 is not finite" in again(steps=9, loss=lambda step: math.nan if step == 8 else step)
+        assert again.run.error.exit_status == 2
+
+
+def test_the_journal_of_format_2_is_compared_with(again, tmp_path):
+    file = tmp_path / "checkpoints/_launches/steps.jsonl"
+    old = [tuple(json.loads(line)[:6]) for line in file.read_text().splitlines()[1:]]
+    file.write_text("".join(json.dumps([*x, zlib.crc32(repr(x).encode())]) + "\n" for x in old))
+    assert "computed by an earlier launch" in again(loss=lambda step: step + 1)
 
 
 def test_on_another_mesh_rounding_is_allowed_for_and_no_more(again):
     assert "the same losses but for rounding" in again(loss=lambda x: x + 1e-4, ici_data_parallelism=2)
     assert "Step 5 was trained again, and differs" in again(loss=lambda x: x + 0.5, ici_data_parallelism=4)
+    assert "Suspect launch" in again(loss=lambda x: x + 0.5001, ici_data_parallelism=4)
+    assert again.run.error is None
 
 
 def test_changed_flags_and_skipped_batches_raise_no_alarm(again):
@@ -44,8 +100,7 @@ def test_changed_flags_and_skipped_batches_raise_no_alarm(again):
 
 
 def test_another_batch_is_reported(again, monkeypatch):
-    record = redone.Redone.record
-    monkeypatch.setattr(redone.Redone, "record", lambda self, step, _, loss: record(self, step, "0", loss))
+    monkeypatch.setattr(Batch, "digest", "0")
     assert "Suspect the data" in again()
 
 

@@ -1,6 +1,7 @@
 """Spikes, and steps that are not finite."""
 
 import json
+import logging
 import math
 import pathlib
 import random
@@ -8,8 +9,8 @@ import random
 import pytest
 
 from MaxText import checkpointing
+from MaxText.checkpointing.guard.spikes import Spikes
 from MaxText.runtime.errors import UsageError
-from MaxText.training.spikes import Spikes
 from tests.ckpt.tool import ckpt_json
 
 BAD = 200
@@ -40,6 +41,28 @@ def test_noise_and_a_falling_loss_are_no_spike_but_a_jump_is():
     assert not any(spikes.judge(2 + 8 * 0.99**step + dice.gauss(0, 0.15)) for step in range(5000))
     assert "its loss is 4.0000, after about" in spikes.judge(4.0)
     assert Spikes([0.001] * 20).judge(0.1) is Spikes([1.0] * 3).judge(50.0) is None
+
+
+def test_rows_that_run_out_are_no_spike_however_slowly_and_a_jump_in_a_thin_batch_is_one():
+    spikes = Spikes([1.0] * 20, [512] * 20)
+    for rows in [*range(16, 0, -1), *[1] * 200]:  # One row is hard, and it is the last to end.
+        assert spikes.judge((8.5 + (rows - 1) * 0.5) / rows, 32 * rows) is None
+    assert spikes.judge(0.0, 0) is None
+    assert spikes.judge(4.0, 256)
+
+
+def test_the_last_rows_of_the_data_roll_nothing_back_also_after_a_resume(train, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    documents = [[BAD] * 16 * 30] + [[1] * 17] * 8 * 15
+    (tmp_path / "corpus.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in documents))
+    flags = {"tokenize_train_data": False, "enable_data_shuffling": False, "global_batch_size": 8}
+    flags |= {"grain_train_files": tmp_path / "corpus.jsonl", "num_epoch": 1, "max_rollbacks": 1}
+    for steps in (20, 100):
+        run = train(by_batch=lambda tokens: 2.0 if (tokens == 1).sum() > 16 else 9.0, steps=steps, **flags)
+        assert run.error is None
+    assert "spike" not in caplog.text
+    assert {loss for _, _, loss in run.history()} == {2, 9}
+    assert f"Finished after {len(run.history())} steps: the data is at its end" in caplog.text
 
 
 @pytest.mark.parametrize("loss", [9.0, math.nan])

@@ -372,6 +372,11 @@ class CheckpointManager:
         """The same for all launches of a run. It is empty until this one has taken the folder over."""
         return self._writer.run_id if self._writer else ""
 
+    @property
+    def launch_id(self) -> str:
+        """This launch's, as in `maxtext-ckpt report --json`. It is empty if the manager does not write."""
+        return self._writer.launch_id if self._writer else ""
+
     def all_steps(self) -> list[int]:
         """The committed steps in `directory`, oldest first. A running save is not among them."""
         if not self._writer and self.options.enable_checkpointing:

@@ -7,6 +7,7 @@ maxtext-ckpt report runs/demo --timeline demo.png
 import argparse
 import dataclasses
 import pathlib
+import re
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -54,10 +55,7 @@ def run(args: argparse.Namespace) -> int:
             "><>>>",
         )
     )
-    say(
-        *(f"Launch {number}: {alarm}" for number, x in enumerate(accounts, 1) for alarm in x.ledger.alarms),
-        "",
-    )
+    say(*_notes(accounts), "")
     say(*table([(LABELS.get(x, x), _duration(seconds[x]), f"{share[x]:.1%}") for x in seconds], "<>>"))
     say("", f"Goodput: {share['training']:.1%} of {_duration(wall)}.")
     if suggestion:
@@ -68,6 +66,16 @@ def run(args: argparse.Namespace) -> int:
             f"{_duration(period)}: checkpoint_period={suggestion.checkpoint_period}.",
         )
     return 0
+
+
+def _notes(accounts: list["Account"]) -> list[str]:
+    """A note names a launch by its id, and the table by its number."""
+    numbers = {x.launch.launch_id: str(number) for number, x in enumerate(accounts, 1)}
+    return [
+        f"Launch {number}: " + re.sub(r"(?<=launch )\w+", lambda name: numbers.get(name[0], name[0]), note)
+        for number, x in enumerate(accounts, 1)
+        for note in x.ledger.alarms
+    ]
 
 
 def _row(account: "Account", number: int) -> tuple[object, ...]:

@@ -4,9 +4,9 @@ import os
 import threading
 import time
 
-from ..runtime.concurrency import clock, threads
-from ..runtime.log import logger
-from ..runtime.storage import Location
+from .concurrency import clock, threads
+from .log import logger
+from .storage import Location
 
 _LEAST_REST_SECONDS = 1.0  # a bucket takes one write a second to an object
 _REST_FACTOR = 10
