@@ -180,7 +180,7 @@ global_batch_size: None
 data_streams: None
 # Start the data afresh if, and only if, the stored position cannot be continued. Off: stop with an error.
 allow_fresh_data: false
-# Indexes of text files, and copies of Parquet and compressed files, are kept here. Hosts may share it.
+# Indexes and checksums of data files, and copies of Parquet and compressed ones, are kept here. Hosts may share it.
 data_cache_dir: ~/.cache/maxtext/data
 
 # ---- Model: a Llama-style decoder ------------------------------------------------------------------------

@@ -55,7 +55,7 @@ class Options:
     prefetch: int = 0
     allow_fresh: bool = False
     former_recipe: Callable[[], Recipe] | None = None
-    """The same files as the first release read them, where that differs: it took a.jsonl.txt for text."""
+    """The same files as earlier releases read them, where that differs: they took any a.txt for text."""
 
 
 class Batches(Feed):
@@ -140,7 +140,7 @@ class Batches(Feed):
             if not (fitting := position.Fingerprint.of(former, fingerprint.settings)).changes_since(old):
                 recipe, fingerprint = former, fitting
                 warnings.append(
-                    "This run began by training on the raw JSON of files named like a.jsonl.txt, and goes on "
+                    "This run began by training on the raw JSON of files named like text, and goes on "
                     "so. A new run reads them as JSON Lines."
                 )
         return recipe.with_marks(fingerprint.marks), fingerprint, warnings

@@ -3,26 +3,31 @@
     python -m MaxText.data.convert 'c4/*.json.gz' c4_records
 
 It takes what the trainer does, and TFRecord files of tf.Example. Each file becomes one in OUT. A second call
-skips those that are done, so it may be interrupted.
+skips those that are done, so it may be interrupted. OUT may hold no ArrayRecord file of another origin.
 """
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from ..runtime.errors import UsageError
+from ..runtime.errors import UsageError, listing
 from ..runtime.log import log_to_console, logger
 from ..runtime.storage import DiskLocation, Location, locate
 from .formats import Column, RecordFile, arrayrecord, detection, lines, parquet, tfrecord
+
+_SUFFIX = ".array_record"
+_NOTES = ".converted_from"  # A folder in OUT, with a note of how each file was made.
 
 
 def convert(pattern: str, out: str, column: Column, file_type: str = "auto") -> None:
     """Writes an ArrayRecord file of tf.Example in the folder `out` for each file that `pattern` matches.
 
     Raises:
-        UsageError: no file matches, `out` is not in the file system, or a file cannot be read.
+        UsageError: no file matches, `out` is not in the file system or holds other data, or a file cannot
+            be read.
     """
     folder, files = locate(out), locate(pattern).glob()
     if not isinstance(folder, DiskLocation):
@@ -30,15 +35,40 @@ def convert(pattern: str, out: str, column: Column, file_type: str = "auto") -> 
     if not files:
         raise UsageError(f"No file matches {locate(pattern)}.")
     top = os.path.commonpath([file.parent.path for file in files])
-    for file in files:
-        target = folder / f"{os.path.relpath(file.path, top)}.array_record"
-        if target.exists():
-            logger.info("%s exists, and is left as it is.", target)
-            continue
+    names = {f"{os.path.relpath(file.path, top)}{_SUFFIX}": file for file in files}
+    if others := sorted(name for name in folder.files() if name.endswith(_SUFFIX) and name not in names):
+        raise UsageError(
+            f"{folder} holds files that {locate(pattern)} does not give, and they would be trained on too. "
+            f"Choose another folder, or delete them:{listing(others)}"
+        )
+    for name, file in names.items():
+        _convert_file(file, folder / name, folder / _NOTES / f"{name}.note", column, file_type)
+    logger.info("Train on grain_train_files='%s'.", folder / f"**/*{_SUFFIX}")
+
+
+def _convert_file(
+    file: Location, target: DiskLocation, note: Location, column: Column, file_type: str
+) -> None:
+    """A target for which the note does not vouch is made again, and compared."""
+    source = (str(file), file.version(), column, file_type)
+
+    def facts() -> bytes:
+        return repr((source, target.version())).encode()
+
+    with contextlib.suppress(FileNotFoundError):
+        if note.read_bytes() == facts():
+            logger.info("%s is done, and is left as it is.", target)
+            return
+    try:
         with file.open() as stored, lines.naming_damage(file):
             count = arrayrecord.write(target, _examples(file, stored, column, file_type))
-        logger.info("%s: %s records.", target, f"{count:,}")
-    logger.info("Train on grain_train_files='%s'.", folder / "**/*.array_record")
+    except arrayrecord.HoldsOtherData:
+        raise UsageError(
+            f"{target} is not what {file} gives now: it was made from other data, or with other options. "
+            "Choose another folder, or delete it."
+        ) from None
+    note.write_bytes(facts())
+    logger.info("%s: %s records.", target, f"{count:,}")
 
 
 def _examples(location: Location, stored: BinaryIO, column: Column, file_type: str) -> Iterator[bytes]:
@@ -46,7 +76,7 @@ def _examples(location: Location, stored: BinaryIO, column: Column, file_type: s
     if tfrecord.begins(text.head):
         return tfrecord.read(RecordFile(str(location), column, "", "tfrecord"), text.unpacked)
     stored.seek(0)
-    file = RecordFile(str(location), column, "", detection.detect(stored, location, file_type, column))
+    file = RecordFile(str(location), column, "", detection.detect(stored, location, file_type))
     if file.format == "arrayrecord":
         raise UsageError(f"{location} is an ArrayRecord file already.")
     is_table = file.format == "parquet"

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -47,7 +45,7 @@ def train_batches(config: Config, sharding: jax.sharding.NamedSharding) -> Batch
 
 def _was_read_as_text(source: Source) -> bool:
     files = source.files if isinstance(source, FileSource) else ()
-    return any(file.format == "jsonl" and detection.has_two_names(locate(file.name).name) for file in files)
+    return any(x.format == "jsonl" and detection.is_named_like_text(locate(x.name).name) for x in files)
 
 
 def eval_batches(
@@ -100,8 +98,6 @@ def read_recipe(config: Config, flag: str, file_type: str = "") -> tuple[Recipe,
 
 def _open_source(config: Config, flag: str, pattern: str, file_type: str, tokenizer: Tokenizer) -> Source:
     files = _examine(config, flag, pattern, file_type)
-    if file_type == "auto":
-        _warn_of_raw_json(files)
     source = FileSource(pattern, files, tokenizer, config.min_document_tokens, config.vocab_size)
     with contextlib.closing(source):
         # A stream would search such a source for ever.
@@ -111,17 +107,6 @@ def _open_source(config: Config, flag: str, pattern: str, file_type: str, tokeni
                 f"shorter than min_document_tokens={config.min_document_tokens}."
             )
     return source
-
-
-def _warn_of_raw_json(files: Sequence[formats.RecordFile]) -> None:
-    for file in itertools.islice((file for file in files if file.format == "text" and file.records), 1):
-        with contextlib.closing(formats.open_reader(file)) as reader:
-            if detection.json_object(reader.read(0)):
-                logger.warning(
-                    "%s begins like JSON Lines, but is named like text, so its raw JSON is trained on. Set "
-                    "grain_file_type to jsonl or, if that is meant, to text.",
-                    file.name,
-                )
 
 
 def _examine(config: Config, flag: str, pattern: str, file_type: str) -> list[formats.RecordFile]:

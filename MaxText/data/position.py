@@ -9,10 +9,10 @@ Format 1, which must stay readable, is one JSON object for each process:
      "bookmarks": {"0": [documents, source, offset, cursor of source 0, ...], ...}}
 
 All but `bookmarks` is the same in every process. Together, the bookmarks cover every stream.
-A setting that an older position lacks is not compared.
+A source with ArrayRecord files also has a "checksum". That, or a setting, is not compared if an older
+position lacks it.
 """
 
-import collections
 import dataclasses
 import json
 import zlib
@@ -38,13 +38,16 @@ class StoredSource:
     records: int
     digest: str
     weight: float
+    checksum: str = ""
 
-    @property
-    def content(self) -> tuple[int, str]:
-        return self.records, self.digest
+    def is_same_as(self, old: "StoredSource") -> bool:
+        return (old.records, old.digest) == (self.records, self.digest) and old.checksum in (
+            "",
+            self.checksum,
+        )
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.records:,} records, {self.digest})"
+        return f"{self.name} ({self.records:,} records, {self.checksum[:8]}{self.digest})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Fingerprint:
     @classmethod
     def of(cls, recipe: Recipe, settings: Mapping[str, Any]) -> "Fingerprint":
         pairs = zip(recipe.sources, recipe.weights, strict=True)
-        return cls(settings, tuple(StoredSource(s.name, len(s), s.digest, weight) for s, weight in pairs))
+        return cls(settings, tuple(StoredSource(s.name, len(s), s.digest, w, s.checksum) for s, w in pairs))
 
     @property
     def marks(self) -> Marks:
@@ -65,15 +68,16 @@ class Fingerprint:
 
     def checksum(self) -> int:
         """A positive int32 on which all hosts of one job must agree, wherever each keeps its files."""
-        sources = [(source.records, source.digest, source.weight) for source in self.sources]
+        sources = [(s.records, s.digest + s.checksum, s.weight) for s in self.sources]
         return zlib.crc32(json.dumps([self.settings, sources]).encode()) >> 1
 
     def origins(self, old: "Fingerprint") -> list[int | None]:
         """For each source, its place among the old ones; None if it is new."""
-        places = collections.defaultdict(list)
-        for place, source in enumerate(old.sources):
-            places[source.content].append(place)
-        return [places[s.content].pop(0) if places[s.content] else None for s in self.sources]
+        found: list[int | None] = []
+        for source in self.sources:
+            same = (place for place, known in enumerate(old.sources) if source.is_same_as(known))
+            found.append(next((place for place in same if place not in found), None))
+        return found
 
     def changes_since(self, old: "Fingerprint") -> list[str]:
         """Those that a position cannot follow."""
@@ -81,7 +85,7 @@ class Fingerprint:
         origins = self.origins(old)
         lost = [source for place, source in enumerate(old.sources) if place not in origins]
         added = [source for source, origin in zip(self.sources, origins, strict=True) if origin is None]
-        copies = [source for source in added if source.content in {known.content for known in old.sources}]
+        copies = [source for source in added if any(map(source.is_same_as, old.sources))]
         if len(lost) == len(added):
             changes += [f"the data was {was}, is now {now}" for was, now in zip(lost, added, strict=True)]
         elif lost or copies:
@@ -105,7 +109,7 @@ def encode(fingerprint: Fingerprint, position: Position) -> dict[str, Any]:
     return {
         _FORMAT_KEY: FORMAT,
         "settings": dict(fingerprint.settings),
-        "sources": [dataclasses.asdict(source) for source in fingerprint.sources],
+        "sources": [{key: x for key, x in vars(source).items() if x != ""} for source in fingerprint.sources],
         **position.schedule.encode(),
         "bookmarks": {str(stream): [*mark[1:], *mark.cursors] for stream, mark in position.bookmarks.items()},
     }

@@ -29,6 +29,8 @@ class Source(Protocol):
 
     name: str
     digest: str
+    checksum: str
+    """Of the files whose digests do not cover all of them. Empty if there are none."""
     is_slow: bool
     """Whether a stream should announce its next documents to `expect`."""
 
@@ -81,6 +83,8 @@ class FileSource:
     def __post_init__(self) -> None:
         self._files = [file for file in self.files if file.records]
         self.digest = hashlib.sha256("".join(file.digest for file in self._files).encode()).hexdigest()[:16]
+        checksums = "".join(file.checksum for file in self._files)
+        self.checksum = checksums and hashlib.sha256(checksums.encode()).hexdigest()[:16]
         self._starts = [0, *itertools.accumulate(file.records for file in self._files)]
         self._readers: collections.OrderedDict[int, formats.Reader] = collections.OrderedDict()
         self._remote = [file.is_remote for file in self._files]
@@ -143,7 +147,7 @@ class SyntheticSource:
     vocab_size: int
 
     def __post_init__(self) -> None:
-        self.digest, self.is_slow = f"vocab_size={self.vocab_size}", False
+        self.digest, self.checksum, self.is_slow = f"vocab_size={self.vocab_size}", "", False
 
     def __len__(self) -> int:
         return 1 << 40

@@ -47,3 +47,29 @@ def test_a_mistake_is_named(run, corpus, tmp_path, log):
     assert run(tmp_path / "*.txt", tmp_path) == run(corpus, tmp_path, "--column=body") == 2
     assert "No file matches" in log.text
     assert "line 1: there is no column 'body'" in log.text
+
+
+def test_an_output_of_other_data_is_neither_reused_nor_replaced(run, open_batches, tmp_path, log):
+    (tmp_path / "books").mkdir()
+    web, out = samples.write_jsonl(tmp_path / "a.jsonl", ["web"]), tmp_path / "out"
+    assert run(web, out) == 0
+    assert run(samples.write_jsonl(tmp_path / "books/a.jsonl", ["book"]), out) == 2
+    assert run(web, out, "--type=text") == 2
+    assert run(samples.write_jsonl(web, ["new"]), out) == 2
+    assert log.text.count("was made from other data, or with other options") == 3
+    assert one_pass(open_batches, out / "*") == as_bytes(["web"])
+
+
+def test_an_output_whose_source_is_gone_is_not_left_among_the_others(run, tmp_path, log):
+    files = [samples.write_text(tmp_path / f"{name}.txt", [name]) for name in "ab"]
+    assert run(tmp_path / "*.txt", tmp_path / "out") == 0
+    files[1].unlink()
+    assert run(tmp_path / "*.txt", tmp_path / "out") == 2
+    assert log.messages[-1].endswith("delete them:\n  b.txt.array_record")
+
+
+def test_a_right_output_without_a_note_is_accepted(run, corpus, tmp_path, log):
+    assert run(corpus, tmp_path / "out") == 0
+    (tmp_path / "out/.converted_from/corpus.jsonl.array_record.note").unlink()
+    assert run(corpus, tmp_path / "out") == run(corpus, tmp_path / "out") == 0
+    assert log.text.count("is left as it is") == 1

@@ -108,7 +108,8 @@ def test_a_corpus_whose_copy_will_not_fit_is_refused_early(open_batches, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "name", ["a.jsonl.zst", "c4.00000-of-01024.json.gz", "00.zst", "a.jsonl.txt", "a.JSON.TXT"]
+    "name",
+    ["a.jsonl.zst", "c4.00000-of-01024.json.gz", "00.zst", "a.jsonl.txt", "a.JSON.TXT", "a.txt", "a.md"],
 )
 @pytest.mark.parametrize("pack", [zstandard.compress, bytes])
 def test_json_lines_are_known_under_the_usual_names(open_batches, tmp_path, log, name, pack):
@@ -117,16 +118,30 @@ def test_json_lines_are_known_under_the_usual_names(open_batches, tmp_path, log,
     assert not log.records
 
 
-def test_raw_json_is_trained_on_only_with_a_warning_or_on_request(open_batches, tmp_path, log):
-    file = samples.write_jsonl(tmp_path / "a.txt", TEXTS)
-    assert one_pass(open_batches, file, grain_file_type="text") == as_bytes(file.read_text().splitlines())
-    assert not log.records
-    open_batches(file)
-    assert "a.txt begins like JSON Lines, but is named like text" in log.text
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"body": "a"}',
+        'Title\n{"text": "a"}\n{"text": "b"}',
+        '[{"text": "a"}]',
+        '[\n {\n  "text": "a"\n }\n]',
+    ],
+)
+def test_raw_json_is_trained_on_only_on_request(open_batches, tmp_path, content):
+    file = samples.write_text(tmp_path / "a.txt", [content])
+    assert one_pass(open_batches, file, grain_file_type="text") == as_bytes(content.splitlines())
+    with pytest.raises(UsageError, match=r"a\.txt, line 1: .* set grain_file_type=text"):
+        open_batches(file)
 
 
-def test_a_run_that_began_on_raw_json_goes_on_and_is_told(open_batches, tmp_path, log):
-    file = samples.write_jsonl(tmp_path / "a.jsonl.txt", TEXTS)
+def test_text_that_quotes_json_is_text(open_batches, tmp_path):
+    texts = ["{braces} first", '{"text": "a"}', "[1] and more"]
+    assert one_pass(open_batches, samples.write_text(tmp_path / "a.txt", texts)) == as_bytes(texts)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.txt", "a.txt"])
+def test_a_run_that_began_on_raw_json_goes_on_and_is_told(open_batches, tmp_path, log, name):
+    file = samples.write_jsonl(tmp_path / name, TEXTS)
     old, resumed = open_batches(file, grain_file_type="text"), open_batches(file)
     next(old)
     resumed.set_states(samples.stored(old))

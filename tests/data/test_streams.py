@@ -29,7 +29,7 @@ def remembered_shuffle():
 class Documents:
     """A source in which no two tokens are equal, and which notes what is read."""
 
-    is_slow = False
+    is_slow, checksum = False, ""
 
     def __init__(self, number, lengths):
         self.name = self.digest = f"source {number}"

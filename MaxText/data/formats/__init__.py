@@ -19,7 +19,7 @@ from .room import Room
 
 __all__ = ["Column", "Reader", "RecordFile", "examine", "open_reader"]
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _LONG_SCAN_BYTES = 1 << 26
 
 
@@ -60,8 +60,6 @@ def open_reader(file: RecordFile) -> Reader:
 
 
 def _folder(location: Location, file_type: str, column: Column, cache: DiskLocation) -> DiskLocation:
-    if file_type in ("auto", detection.BY_NAME):  # The two differ for few files, and share all other entries.
-        file_type = "by content" if file_type == "auto" and detection.has_two_names(location.name) else "auto"
     key = repr((_CACHE_VERSION, str(location), location.version(), file_type, column))
     return cache / hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -77,7 +75,7 @@ def _recall(location: Location, column: Column, folder: DiskLocation) -> RecordF
 
 def _scan(location: Location, file_type: str, column: Column, folder: DiskLocation, room: Room) -> RecordFile:
     with location.open() as stored, lines.naming_damage(location):
-        kind = detection.detect(stored, location, file_type, column)
+        kind = detection.detect(stored, location, file_type)
         file = RecordFile(str(location), column, folder.path, kind)
         if kind == "arrayrecord":
             file = arrayrecord.examine(file, stored, room)
@@ -89,8 +87,11 @@ def _scan(location: Location, file_type: str, column: Column, folder: DiskLocati
             text, size = lines.Text(stored), location.size()
             copy = not text.is_as_stored
             records = room.watch(location, lines.scan(file, text), copy, lambda: stored.tell() / size)
-            file = indexed.build(file, records, copy)
+            with detection.advising_text(location, kind, file_type):
+                file = indexed.build(file, records, copy)
     # The summary comes last: it vouches for everything else in the folder.
-    facts = {key: getattr(file, key) for key in ("format", "records", "digest", "cached")}
+    facts = {
+        key: getattr(file, key) for key in ("format", "records", "digest", "cached", "checksum", "version")
+    }
     (folder / "summary.json").write_bytes(json.dumps(facts).encode())
     return file

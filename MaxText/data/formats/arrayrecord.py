@@ -1,7 +1,8 @@
-"""ArrayRecord files of text or of tf.Example. They have an index of their own, so they are not scanned."""
+"""ArrayRecord files of text or of tf.Example. They have an index of their own, so they are not parsed."""
 
 import contextlib
 import dataclasses
+import filecmp
 import functools
 import hashlib
 import os
@@ -16,7 +17,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from ...runtime.errors import UsageError
 from ...runtime.log import logger
-from ...runtime.storage import PARTIAL_SUFFIX, DiskLocation, locate
+from ...runtime.storage import PARTIAL_SUFFIX, DiskLocation, Location, locate
 from .records import COPY, TOKEN_ID, BadRecord, Column, RecordFile
 from .room import Room
 
@@ -24,13 +25,14 @@ _SAMPLE_BYTES = 1 << 19
 
 
 def examine(file: RecordFile, stored: BinaryIO, room: Room) -> RecordFile:
-    """The digest covers the size and both ends of the file; the end lists the offset of every chunk."""
+    """Positions of formats 1 and 2 know only the digest, of the size and both ends."""
     if file.is_remote and not file.name.startswith("gs://"):  # ArrayRecord's reader knows no other bucket.
         room.expect_whole_copies(locate(file.name))
         with file.caching(COPY) as local:
             shutil.copyfileobj(stored, local, 1 << 24)
     location = locate(file.path)
-    size = location.size()
+    size, version = location.size(), repr(location.version())
+    file = dataclasses.replace(file, checksum=_checksum(location, version), version=version)
     digest = hashlib.sha256(size.to_bytes(8, "little"))
     for start in 0, max(0, size - _SAMPLE_BYTES):
         digest.update(location.read_range(start, min(size, _SAMPLE_BYTES)))
@@ -42,12 +44,17 @@ def examine(file: RecordFile, stored: BinaryIO, room: Room) -> RecordFile:
         return dataclasses.replace(file, records=reader.count, digest=digest.hexdigest())
 
 
+@functools.cache
+def _checksum(location: Location, version: str) -> str:
+    return f"{location.crc32c():08x}"
+
+
 class Reader:
     def __init__(self, file: RecordFile) -> None:
         # Grain installs this everywhere but on Windows, where the other formats must still work.
         from array_record.python.array_record_module import ArrayRecordReader
 
-        self._file = file
+        self._file, self._location = file, locate(file.path)
         if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):  # Its client has another name for this.
             os.environ.setdefault("CLOUD_STORAGE_EMULATOR_ENDPOINT", emulator)
         try:
@@ -58,6 +65,7 @@ class Reader:
                 self._reader.close()  # Raises the cause.
         except RuntimeError as error:
             raise UsageError(f"{file.name} is cut short or damaged: {error}") from None
+        self._require_unchanged()
         self.count: int = self._reader.num_records()
         self.options: str = self._reader.writer_options_string() or ""
         first = next(filter(None, map(self._raw, range(self.count))), b"")
@@ -65,6 +73,8 @@ class Reader:
 
     def read(self, index: int) -> bytes:
         raw = self._raw(index)
+        if self._location.capabilities.file_system:  # In a bucket, that would double the requests.
+            self._require_unchanged()
         try:
             return self._file.column.payload(self._value(raw) if self._holds_examples and raw else raw)
         except BadRecord as problem:
@@ -79,6 +89,12 @@ class Reader:
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # It repeats the error of a failed read.
             self._reader.close()
+
+    def _require_unchanged(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # An open file may be moved.
+            version = repr(self._location.version())
+            if version != self._file.version and _checksum(self._location, version) != self._file.checksum:
+                raise UsageError(f"{self._file.path} has changed since this launch began.")
 
     def _raw(self, index: int) -> bytes:
         try:
@@ -120,8 +136,16 @@ class RemoteReader:
         """The connection ends when the last fetcher has gone."""
 
 
+class HoldsOtherData(FileExistsError):
+    """A file is never replaced, since a run may depend on it."""
+
+
 def write(target: DiskLocation, records: Iterable[bytes]) -> int:
-    """Writes a file for shuffled reading, which appears whole. Returns the number of records."""
+    """Writes a file for shuffled reading, which appears whole. Returns the number of records.
+
+    Raises:
+        HoldsOtherData: `target` exists, with other bytes.
+    """
     from array_record.python.array_record_module import ArrayRecordWriter
 
     partial, count = target.parent / f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}", 0
@@ -131,8 +155,11 @@ def write(target: DiskLocation, records: Iterable[bytes]) -> int:
             for record in records:
                 writer.write(record)
                 count += 1
-        partial.sync()
-        partial.rename(target)
+        if not target.exists():
+            partial.sync()
+            partial.rename(target)
+        elif not filecmp.cmp(partial.path, target.path, shallow=False):
+            raise HoldsOtherData(target.path)
     except RuntimeError as error:
         raise OSError(f"Cannot write {target}: {error}") from None
     finally:

@@ -1,15 +1,18 @@
-"""Which format a file has. Binary formats are known by their first bytes, and text by its name."""
+"""Which format a file has. Plain text is known by its name, and the others by how they begin."""
 
+import contextlib
 import json
+import re
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from ...runtime.errors import UsageError
 from ...runtime.storage import Location
 from . import lines, tfrecord
-from .records import CONVERT, MAX_RECORD_BYTES, Column
+from .records import CONVERT, MAX_RECORD_BYTES
 
 BY_NAME = "by name"
-"""As `auto`, but a.jsonl.txt is text. Runs that began so go on so."""
+"""As `auto`, but JSON Lines that are named like text are text. Runs that began so go on so."""
 
 _SUFFIXES = {
     **dict.fromkeys(("jsonl", "json", "ndjson"), "jsonl"),
@@ -18,6 +21,7 @@ _SUFFIXES = {
     "parquet": "parquet",
 }
 _BINARY = {"arrayrecord": bytes.fromhex("83af70d10d884a3f"), "parquet": b"PAR1"}
+_SAMPLE_LINES = 9
 _UNPACK = "unpack it, and name the files in it"
 _NOT_READ = {  # By offset and bytes.
     (0, b"PK\x03\x04"): f"a zip archive; {_UNPACK}",
@@ -30,17 +34,16 @@ _NOT_READ = {  # By offset and bytes.
 }
 
 
-def detect(stored: BinaryIO, location: Location, wanted: str, column: Column) -> str:
+def detect(stored: BinaryIO, location: Location, wanted: str) -> str:
     """The format of a file, which is left at its start. `wanted` is a format, `auto` or `BY_NAME`."""
     start = stored.read(8)
     binary = next((name for name, magic in _BINARY.items() if start.startswith(magic)), None)
-    first = "" if binary else _first_line(lines.Text(stored), location)
+    first = [] if binary else _first_lines(lines.Text(stored), location)
     stored.seek(0)
     if wanted in ("auto", BY_NAME):
-        named = next(iter(_named(location.name)), "jsonl" if first.startswith('{"') else "")
-        if wanted == "auto" and has_two_names(location.name) and column.name in json_object(first):
-            named = "jsonl"
-        wanted = binary or named
+        named = _named(location.name)
+        is_json = (wanted == "auto" or not named) and _is_json(first)
+        wanted = binary or ("jsonl" if is_json and named in ("", "text") else named)
     if not wanted:
         raise UsageError(
             f"{location}: cannot tell the format from the name or the first bytes. Set grain_file_type to "
@@ -53,28 +56,43 @@ def detect(stored: BinaryIO, location: Location, wanted: str, column: Column) ->
     return wanted
 
 
-def has_two_names(name: str) -> bool:
-    """As a.jsonl.txt has, which is what some editors and browsers make of a.jsonl."""
-    return _named(name)[:2] == ["text", "jsonl"]
-
-
-def json_object(line: str | bytes) -> dict[str, object]:
-    """Empty if the line is anything else."""
+@contextlib.contextmanager
+def advising_text(location: Location, found: str, wanted: str) -> Iterator[None]:
+    """For errors in a file that was taken for JSON Lines in spite of its name."""
     try:
-        found = json.loads(line)
+        yield
+    except UsageError as error:
+        if (found, wanted) != ("jsonl", "auto") or not is_named_like_text(location.name):
+            raise
+        raise UsageError(
+            f"{error} The file begins like JSON. To train on its lines as they are, set grain_file_type=text."
+        ) from None
+
+
+def is_named_like_text(name: str) -> bool:
+    return _named(name) == "text"
+
+
+def _is_json(first: list[str]) -> bool:
+    """Also an array of objects, an indented object, or lines under a title. The scan then refuses those."""
+    return bool(re.match(r'(\[\s*)?\{\s*"', "".join(first))) or 2 * sum(map(_is_object, first)) > len(first)
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
-        return {}
-    return found if isinstance(found, dict) else {}
+        return False
 
 
-def _named(name: str) -> list[str]:
-    """The formats in a name such as train.jsonl-00001-of-01024.gz, the last one first."""
+def _named(name: str) -> str:
+    """The last format in a name such as train.jsonl-00001-of-01024.gz."""
     suffixes = (part.partition("-")[0] for part in reversed(name.lower().split(".")[1:]))
-    return [_SUFFIXES[suffix] for suffix in suffixes if suffix in _SUFFIXES]
+    return next((_SUFFIXES[suffix] for suffix in suffixes if suffix in _SUFFIXES), "")
 
 
-def _first_line(text: lines.Text, location: Location) -> str:
-    """The first that is not blank. Refuses what is known not to be text."""
+def _first_lines(text: lines.Text, location: Location) -> list[str]:
+    """The first few that are not blank. Refuses what is known not to be text."""
     if tfrecord.begins(text.head):
         raise UsageError(
             f"{location} is a TFRecord file, whose records can only be read in order. Convert it once to "
@@ -83,7 +101,8 @@ def _first_line(text: lines.Text, location: Location) -> str:
     for (offset, magic), kind in _NOT_READ.items():
         if text.head.startswith(magic, offset):
             raise UsageError(f"{location} is {kind}.")
-    while line := text.readline(MAX_RECORD_BYTES):
+    found: list[str] = []
+    while len(found) < _SAMPLE_LINES and (line := text.readline(MAX_RECORD_BYTES)):
         if stripped := line.decode("utf-8-sig", "replace").strip():
-            return stripped
-    return ""
+            found.append(stripped)
+    return found

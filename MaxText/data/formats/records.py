@@ -106,7 +106,11 @@ def not_unicode(error: UnicodeError) -> BadRecord:
 
 @dataclasses.dataclass(frozen=True)
 class RecordFile:
-    """An examined file. `digest` identifies its contents; `cached` has the sizes of the files in `folder`."""
+    """An examined file. `digest` identifies its contents; `cached` has the sizes of the files in `folder`.
+
+    An ArrayRecord file's `digest` covers only its ends. It also has the `checksum` of all its bytes, and the
+    `version` of `path` that had them.
+    """
 
     name: str
     column: Column
@@ -115,6 +119,8 @@ class RecordFile:
     records: int = 0
     digest: str = ""
     cached: dict[str, int] = dataclasses.field(default_factory=dict)
+    checksum: str = ""
+    version: str = ""
 
     @property
     def path(self) -> str:

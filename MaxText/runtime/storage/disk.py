@@ -91,7 +91,7 @@ class DiskLocation(Location):
 
     def version(self) -> object:
         status = os.stat(self.path)
-        return status.st_size, status.st_mtime_ns
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # `cp -p` and tar set the first time
 
     def children(self) -> list[str]:
         try:

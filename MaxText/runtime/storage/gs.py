@@ -3,6 +3,7 @@
 Both retry what is transient.
 """
 
+import base64
 import contextlib
 import errno
 import functools
@@ -74,6 +75,10 @@ class GcsLocation(BucketLocation):
         with self._client() as client:
             info = client.info(self.path)
         return [info.get(key) for key in ("size", "generation", "crc32c")]
+
+    def crc32c(self) -> int:
+        with self._client() as client:
+            return int.from_bytes(base64.b64decode(client.info(self.path)["crc32c"]))
 
     def children(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._client() as client:

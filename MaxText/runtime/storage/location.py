@@ -3,8 +3,11 @@
 import abc
 import dataclasses
 import errno
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, ClassVar, Self
+
+import google_crc32c
 
 from ..concurrency.bounded_io import for_each
 from ..concurrency.progress import Progress
@@ -94,6 +97,11 @@ class Location(abc.ABC):
     @abc.abstractmethod
     def version(self) -> object:
         """Something that changes whenever the file does, as JSON. Caches are keyed by its `repr`."""
+
+    def crc32c(self) -> int:
+        """The checksum of the whole file. A backend that knows it reads nothing."""
+        with self.open() as file:
+            return functools.reduce(google_crc32c.extend, iter(lambda: file.read(2**22), b""), 0)
 
     @abc.abstractmethod
     def children(self) -> list[str]:
