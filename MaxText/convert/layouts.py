@@ -90,6 +90,23 @@ def deinterleave(kernel: Any) -> Any:
     return kernel.reshape(*kernel.shape[:-1], -1, 2).swapaxes(-1, -2).reshape(kernel.shape)
 
 
+def interleave(kernel: Any) -> Any:
+    """Undoes `deinterleave`."""
+    return kernel.reshape(*kernel.shape[:-1], 2, -1).swapaxes(-1, -2).reshape(kernel.shape)
+
+
+def reorder_heads(reorder: Callable[[Any], Any], state: Any) -> Any:
+    """Applies one of the two above to the query and key weights, and to their moments."""
+
+    def visit(path: jax.tree_util.KeyPath, array: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        is_read = not isinstance(array, jax.ShapeDtypeStruct)  # as it may not be in a partial restore
+        rotated = is_read and name.endswith(("/query/kernel", "/key/kernel"))
+        return _move(reorder, array, array.sharding) if rotated else array
+
+    return jax.tree.map_with_path(visit, state)
+
+
 def _adapt(config: Config, stored: Checkpoint, template: Any) -> Adaptation:
     depth, interleaved = config.base_num_decoder_layers, is_interleaved(config, stored)
     restack = is_scanned(stored) not in (None, config.scan_layers)
@@ -107,7 +124,7 @@ def _adapt(config: Config, stored: Checkpoint, template: Any) -> Adaptation:
     def finish(state: Any) -> Any:
         if interleaved:
             logger.info("Reordering query and key features from MaxText's llama3.1 pairing to ours.")
-            state = jax.tree.map_with_path(_deinterleave_if_rotated, state)
+            state = reorder_heads(deinterleave, state)
         if restack:
             logger.info("Converting the stored layers to scan_layers=%s.", str(config.scan_layers).lower())
             state = _map_decoders(from_stored, state)
@@ -173,12 +190,6 @@ def _stack_arrays(*layers: jax.Array) -> jax.Array:
 
 def _unstack_array(stack: jax.Array) -> list[jax.Array]:
     return _move(_split, stack, _one_layer_of(stack).sharding)
-
-
-def _deinterleave_if_rotated(path: jax.tree_util.KeyPath, array: jax.Array) -> jax.Array:
-    name = jax.tree_util.keystr(path, simple=True, separator="/")
-    rotated = name.endswith(("/query/kernel", "/key/kernel"))
-    return _move(deinterleave, array, array.sharding) if rotated else array
 
 
 _joined = functools.partial(jnp.stack, axis=LAYER_AXIS)

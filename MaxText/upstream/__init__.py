@@ -8,4 +8,5 @@ package is `maxtext`, in lower case. A launch goes through these files in order:
 3. `flags` takes our flags out of its config, and refuses those of its own that we cannot honour.
 4. `job` surrounds its training loop, so that one process's error ends all.
 5. `checkpointer` is the manager that the loop saves to, and `data_position` has Grain's part in that.
+6. `stored_state` checks that what is loaded fits MaxText's model.
 """

@@ -8,6 +8,7 @@ from orbax.checkpoint import v1 as ocp
 from ..checkpointing import Checkpoint, Options, orbax
 from ..runtime.errors import MismatchError
 from .data_position import DataPosition
+from .stored_state import require_same_leaves
 
 STATE = "items"
 """MaxText's name for the state."""
@@ -27,13 +28,14 @@ class Checkpointer(orbax.Checkpointer):
 
     position: DataPosition
 
-    def __init__(self, config: Any, mesh: Any, flags: Options, logger: Any) -> None:
+    def __init__(self, config: Any, mesh: Any, flags: Options, logger: Any, allow_partial: bool) -> None:
         context = ocp.Context()
         context.pytree.loading.partial_load = True
         context.deletion.gcs_deletion_options.todelete_full_path = config.checkpoint_todelete_full_path
         super().__init__(config.checkpoint_dir, context=context, logger=logger, flags=flags)
         self.use_async = flags.async_checkpointing
         self.resumed_step: int | None = None
+        self._allow_partial = allow_partial
         self._state_item = _stock_item_name(config, mesh)
         self._last_step = config.steps - 1 if flags.save_checkpoint_on_completion else None
 
@@ -77,8 +79,10 @@ class Checkpointer(orbax.Checkpointer):
             if source.manifest and not source.has_orbax_layout:
                 raise MismatchError(
                     f"{source.location} was saved by python -m MaxText.train, whose model is not MaxText's. "
-                    "Use another run_name. docs/conversion.md shows how to carry its weights over."
+                    "Use another run_name, with this step as its load_parameters_path."
                 )
+            if not self._allow_partial:
+                require_same_leaves(source, abstract_checkpointables[STATE])
             name = source.state_item or STATE
             return {name: abstract_checkpointables[STATE], **self.position.to_load(source)}
 

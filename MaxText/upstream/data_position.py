@@ -11,6 +11,7 @@ import jax
 from ..checkpointing import Checkpoint
 from ..runtime.errors import MismatchError, UsageError
 from ..runtime.log import logger
+from ..runtime.storage import Location
 
 ITEM = "iter"
 
@@ -20,7 +21,14 @@ def is_one_per_process(config: Any) -> bool:
     return not config.grain_use_elastic_iterator and config.expansion_factor_real_data in (-1, 1)
 
 
-def check(config: Any) -> None:
+def check(config: Any, allow_fresh: bool = False) -> None:
+    is_saved = config.dataset_type in ("grain", "synthetic", "olmo_grain")
+    if config.enable_checkpointing and not (is_saved or allow_fresh):
+        logger.warning(
+            "MaxText saves no position for dataset_type=%s. To resume this run you will need "
+            "allow_fresh_data=true, which starts the data again.",
+            _name(config),
+        )
     if (
         config.dataset_type == "grain"
         and config.enable_emergency_checkpoint
@@ -32,6 +40,10 @@ def check(config: Any) -> None:
         )
 
 
+def _name(config: Any) -> str:
+    return getattr(config.dataset_type, "value", config.dataset_type)
+
+
 @dataclasses.dataclass(frozen=True)
 class DataPosition:
     """A launch's training data.
@@ -39,11 +51,15 @@ class DataPosition:
     Attributes:
         iterator: MaxText's, or its list of several.
         grain_utility: MaxText's module of that name.
+        allow_fresh: whether the data may start again where a step has no position for it.
+        newest: the folder of the run's newest step, by which olmo_grain has set its own position.
     """
 
     config: Any
     iterator: Any
     grain_utility: Any
+    allow_fresh: bool = False
+    newest: Location | None = None
 
     def to_save(self) -> dict[str, Any]:
         """What takes the place of MaxText's own checkpointable, if anything does."""
@@ -66,11 +82,18 @@ class DataPosition:
         return self._local is None and not isinstance(self.iterator, list)
 
     def to_load(self, source: Checkpoint) -> dict[str, Any]:
-        if self.config.dataset_type != "grain":
+        kind = _name(self.config)
+        if kind == "synthetic" or (kind == "olmo_grain" and source.location == self.newest):
             return {}
-        if ITEM not in source.items:
+        if kind != "grain" or ITEM not in source.items or not source.has_orbax_layout:
+            lack = f"{source.location} has no data position for MaxText's dataset_type={kind}"
+            if not self.allow_fresh:
+                raise MismatchError(
+                    f"{lack}, so the run would train on the same data again. If that is what you want, set "
+                    "allow_fresh_data=true."
+                )
             if jax.process_index() == 0:
-                logger.warning("%s has no data position, so the data starts afresh.", source.location)
+                logger.warning("%s, so the data starts afresh.", lack)
             return {}
         if not is_one_per_process(self.config):
             return {ITEM: _NoData() if self._reads_nothing else _LoadedByMaxText(self)}

@@ -26,6 +26,29 @@ _OFF = {"", "none", "false", "f", "no", "n", "off", "0"}
 _CONTINUOUS_TIMEOUT_SECONDS = 3600
 
 
+@dataclasses.dataclass(frozen=True)
+class Allowed:
+    """Flags of ours for what stock MaxText does unasked."""
+
+    allow_fresh_data: bool = False
+    allow_partial_restore: bool = False
+
+
+_ALLOWANCES = {field.name for field in dataclasses.fields(Allowed)}
+
+
+def allowed(ours: Mapping[str, Any]) -> Allowed:
+    given = {name: ours[name] for name in _ALLOWANCES & ours.keys()}
+    for name, value in given.items():
+        if not isinstance(value, bool):
+            raise UsageError(f"{name} must be true or false, not {value!r}.")
+    return Allowed(**given)
+
+
+def _for_options(ours: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in ours.items() if name not in _ALLOWANCES}
+
+
 def refuse_pathways_backend() -> None:
     """MaxText connects to it before it reads its config."""
     if "proxy" in (platforms := jax.config.values["jax_platforms"] or ""):
@@ -45,10 +68,11 @@ def split(keys: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, An
     if refused := [name for name in _REFUSED if str(keys.get(name)).lower() not in _OFF]:
         reasons = listing([f"{name}={keys[name]}: {_REFUSED[name]}" for name in refused])
         raise UsageError(f"These flags cannot be honoured:{reasons}\nLeave them out, or run stock MaxText.")
-    names = {field.name for field in dataclasses.fields(Options)} - {"read_only", *known}
+    names = {field.name for field in dataclasses.fields(Options)} - {"read_only", *known} | _ALLOWANCES
     ours = {name: keys[name] for name in names & keys.keys()}
     ours |= dict.fromkeys(name for name in ours if str(ours[name]).lower() == "none")
-    Options(**ours)
+    Options(**_for_options(ours))
+    allowed(ours)
     return {name: value for name, value in keys.items() if name not in ours}, ours
 
 
@@ -72,4 +96,4 @@ def options(config: Any, ours: Mapping[str, Any]) -> Options:
         values["checkpoint_timeout_seconds"] = config.async_checkpointing_timeout_secs
     if ours.get("checkpoint_keep_best"):
         raise UsageError("checkpoint_keep_best cannot be honoured: MaxText gives its saves no metrics.")
-    return Options(**values | dict(ours))
+    return Options(**values | _for_options(ours))

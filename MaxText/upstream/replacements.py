@@ -1,6 +1,7 @@
 """Our functions, in the place of MaxText's. Whatever depends on the model is still done by its own."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import sys
@@ -10,11 +11,13 @@ from typing import Any
 
 from orbax.checkpoint import v1 as ocp
 
-from ..checkpointing import Options, orbax
+from ..checkpointing import Options, open_checkpoint, orbax
 from ..checkpointing.orbax import internals
+from ..convert import layouts
 from ..runtime.errors import UsageError
 from ..runtime.log import logger
-from . import data_position, flags
+from ..runtime.storage import locate
+from . import data_position, flags, stored_state
 from .checkpointer import STATE, Checkpointer, NothingSavedError
 from .job import Job
 
@@ -56,7 +59,8 @@ class _Replacements:
     def __init__(self, theirs: types.SimpleNamespace) -> None:
         self._theirs, self._job = theirs, Job()
         self._own_flags: dict[str, Any] = {}
-        self._options = Options()
+        self._options, self._allowed = Options(), flags.Allowed()
+        self._config: Any = None
         self._move_rampup: Callable[[int], None] = lambda step: None
 
     def take_flags(self, original: Original, raw_keys: dict[str, Any], config_class: Any) -> Any:
@@ -69,7 +73,8 @@ class _Replacements:
     def run(self, original: Original, config: Any, *args: Any, **keywords: Any) -> None:
         with _refusing():
             self._options = flags.options(config, self._own_flags)
-            data_position.check(config)
+            self._config, self._allowed = config, flags.allowed(self._own_flags)
+            data_position.check(config, self._allowed.allow_fresh_data)
         self._job.run(lambda: original(config, *args, **keywords), self._options)
 
     def create_manager(self, original: Original, config: Any, mesh: Any, init_state_fn: Any) -> Any:
@@ -78,7 +83,8 @@ class _Replacements:
         if not config.checkpoint_dir:
             raise UsageError("Checkpoints need a run_name and a base_output_directory, or a checkpoint_dir.")
         cloud_logger = self._theirs.checkpointing.setup_checkpoint_logger(config)
-        return self._job.precious.enter_context(Checkpointer(config, mesh, self._options, cloud_logger))
+        manager = Checkpointer(config, mesh, self._options, cloud_logger, self._allowed.allow_partial_restore)
+        return self._job.precious.enter_context(manager)
 
     def create_rampup(self, original: Original, config: Any, checkpoint_manager: Any) -> Any:
         """MaxText sets its growing batch size by the newest step, before we know which one is good."""
@@ -95,28 +101,46 @@ class _Replacements:
     def load_state(self, original: Original, *args: Any, **keywords: Any) -> tuple[Any, Any]:
         given = inspect.signature(original).bind(*args, **keywords).arguments
         manager, iterator = given["checkpoint_manager"], given["data_iterator"]
+        config, allow_fresh = self._config, self._allowed.allow_fresh_data
+        position = data_position.DataPosition(config, iterator, self._theirs.grain_utility, allow_fresh)
         if not isinstance(manager, Checkpointer):
-            return original(**given)
-        config = given["maxtext_config"]
-        manager.position = data_position.DataPosition(config, iterator, self._theirs.grain_utility)
+            return self._start(original, given, position)
         newest = max((each.step for each in manager.checkpoints), default=0)  # MaxText only logs it
+        manager.position = dataclasses.replace(position, newest=locate(config.checkpoint_dir) / str(newest))
         try:
             restored, params = original(**given | {"data_iterator": None, "step": newest})
         except NothingSavedError:
             restored = None
         if manager.resumed_step is None:  # outside the `except`, or each later error would be chained to it
-            return original(**given | {"checkpoint_manager": None})
+            return self._start(original, given | {"checkpoint_manager": None}, position)
         self._move_rampup(manager.resumed_step)
         if manager.lacks_last_step:
             save = self._theirs.checkpointing.save_checkpoint
             save(manager, manager.resumed_step, restored[STATE], config, iterator)
         return restored, params
 
+    def _start(self, original: Original, given: dict[str, Any], position: data_position.DataPosition) -> Any:
+        """A new run. From a full state MaxText takes the step's number, but not its place in the data."""
+        path, config = given["load_full_state_from_path"], self._config
+        continues = path and not config.load_parameters_path and config.source_checkpoint_layout == "orbax"
+        source = open_checkpoint(path) if continues and not position.allow_fresh else None
+        if source and (wanted := position.to_load(source)):
+            orbax.load_checkpointables(str(source.location), wanted, flags=self._options)
+        return original(**given)
+
     def load_from_path(self, path: Any, abstract: Any = None, **keywords: Any) -> Any:
         """For `ocp.load`. Safetensors files are no checkpoints of ours, and stay with Orbax."""
         if internals.get_context().checkpoint_layout is ocp.options.CheckpointLayout.SAFETENSORS:
             return ocp.load(path, abstract, **keywords)
-        return orbax.load(str(path), abstract, flags=self._options, **keywords)
+        source = open_checkpoint(str(path))
+        if not self._allowed.allow_partial_restore:
+            stored_state.require_same_leaves(source, abstract, bool(self._config.load_parameters_path))
+        interleaves = stored_state.needs_interleaving(source, self._config)
+        state = orbax.load(str(source.location), abstract, flags=self._options, **keywords)
+        if not interleaves:
+            return state
+        logger.info("Reordering query and key features from our pairing to MaxText's llama3.1.")
+        return layouts.reorder_heads(layouts.interleave, state)
 
     def loading_batch(self, original: Original, config: Any) -> Any:
         return self._job.loading_batch(config, original)

@@ -9,6 +9,8 @@ import signal
 import pytest
 
 from MaxText import checkpointing
+from tests.convert import ours as our_model
+from tests.model import small
 from tests.support import maxtext
 from tests.support.maxtext import OURS, STOCK, Run
 
@@ -156,13 +158,44 @@ def test_a_load_path_gives_what_it_gives_stock_and_is_checked(tmp_path, text, fl
     path = {flag: source.checkpoints / "2/items", "steps": 5, "async_checkpointing": False, **text}
     stock, ours = Run(tmp_path / "stock", **path), Run(tmp_path / "ours", **path)
     stock.launch(STOCK)
-    assert f"Loaded {source.checkpoints / '2'}" in ours.launch(OURS)
+    assert f"Loaded {source.checkpoints / '2'}" in ours.launch(OURS, allow_fresh_data=True)
     assert ours.losses() == stock.losses()
     assert min(ours.losses()) == (0 if flag == "load_parameters_path" else 3)
     assert ours.losses().get(0) != source.losses()[0]
 
     flip_bits(source.checkpoints / "2")
     assert "is damaged" in Run(tmp_path / "refused", **path).launch(OURS, status=2)
+
+
+def test_a_full_state_brings_its_place_in_the_data(tmp_path, text, undisturbed):
+    run = Run(tmp_path, load_full_state_path=undisturbed(1).checkpoints / "4/items", steps=STEPS, **text)
+    run.launch(OURS)
+    assert run.losses() == part(undisturbed(1).losses(), 5)
+
+
+def test_stored_layers_are_not_dropped_unasked(tmp_path):
+    run = Run(tmp_path / "run", scan_layers=False, steps=3)
+    run.launch(OURS, steps=1)
+    tuned = Run(tmp_path / "tuned", scan_layers=False, load_parameters_path=run.checkpoints / "0/items")
+    for each in (run, tuned):
+        assert "is stored, and would be left out" in each.launch(OURS, status=2, base_num_decoder_layers=1)
+    assert "Resumed from step 0" in run.launch(OURS, base_num_decoder_layers=1, allow_partial_restore=True)
+
+
+def test_llama3_weights_arrive_in_maxtexts_order(tmp_path):
+    """Without its scaling, MaxText's llama3.1 RoPE differs from the default one by the order alone."""
+    config = small.config(
+        base_emb_dim=32, base_mlp_dim=64, base_num_query_heads=2, head_dim=16, vocab_size=32_000
+    )
+    path = our_model.save(tmp_path / "weights", {"params": small.params(config)}, config) / "0/items"
+    flags = {"load_parameters_path": path, "steps": 1, "dtype": "float32", "enable_dropout": False}
+    plain = Run(tmp_path / "plain", **flags)
+    stock, reordered = (Run(tmp_path / x, rope_type="llama3.1", rope_use_scale=False, **flags) for x in "ab")
+    plain.launch(OURS)
+    stock.launch(STOCK)
+    reordered.launch(OURS)
+    assert reordered.losses()[0] == pytest.approx(plain.losses()[0], abs=1e-5)
+    assert stock.losses()[0] != pytest.approx(plain.losses()[0], abs=1e-3)
 
 
 def test_the_emergency_tier_resumes_exactly_and_stock_takes_over(tmp_path, text, undisturbed):
@@ -178,9 +211,9 @@ def test_the_emergency_tier_resumes_exactly_and_stock_takes_over(tmp_path, text,
     assert "a checkpoint already exists at step 5" in run.launch(OURS, status=1, steps=6)
     assert run.steps() == [5]
     assert "restoring from this run's directory step 5" in run.launch(STOCK, steps=7)
-    log = run.launch(OURS, steps=8)
-    assert "Resumed from step 6" in log
-    assert "has no data position, so the data starts afresh" in log  # stock's emergency manager saves none
+    # Stock's emergency manager saves no data position.
+    assert "set allow_fresh_data=true" in run.launch(OURS, status=2, steps=8)
+    assert "Resumed from step 6" in run.launch(OURS, steps=8, allow_fresh_data=True)
 
 
 def test_the_emergency_tier_survives_a_lost_disk(tmp_path, text, undisturbed):

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from ...runtime.errors import MismatchError
 from ...runtime.storage import PathLike
 from ..manager.manager import CheckpointManager
 from ..options import Options
@@ -91,7 +92,10 @@ def load_state_if_possible(
         params = template["params"] if isinstance(template, dict) else template.params
         return None, _load_params(load_parameters_from_path, params, options)
     if load_full_state_from_path:
-        return {"items": load(load_full_state_from_path, template, options, data_iterator=iterator)}, None
+        state = load(
+            load_full_state_from_path, template, options, data_iterator=iterator, adapt=_in_their_order
+        )
+        return {"items": state}, None
     return None, None
 
 
@@ -168,11 +172,25 @@ def save_params_to_path(checkpoint_dir: PathLike, params: Any) -> None:
 
 def _load_params(path: PathLike, abstract_params: Any, options: Options) -> Any:
     def only_params(stored: Any, template: Any) -> Adaptation:
-        return Adaptation(
-            template, ignore=tuple({leaf.keys[0] for leaf in stored.leaves.values()} - {"params"})
-        )
+        beside = {leaf.keys[0] for leaf in stored.leaves.values()} - {"params"}
+        return dataclasses.replace(_in_their_order(stored, template), ignore=tuple(beside))
 
     return load(path, {"params": abstract_params}, options, adapt=only_params)["params"]
+
+
+def _in_their_order(stored: Any, template: Any) -> Adaptation:
+    config = (stored.manifest and stored.manifest.config) or {}
+    if (
+        config.get("rope_type") == "llama3.1"
+        and "rope_scaling_factor" in config
+        and not stored.has_orbax_layout
+    ):
+        raise MismatchError(
+            f"{stored.location} pairs the features of a llama3.1 head as Hugging Face does, and MaxText "
+            "pairs them otherwise. python -m MaxText.upstream reorders them; checkpointing.load reads them "
+            "as stored."
+        )
+    return Adaptation(template)
 
 
 def _resumable(data_iterator: Any, dataset_type: str | None) -> Any:
