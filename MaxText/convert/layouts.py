@@ -38,25 +38,17 @@ def adapt_state(config: Config, stored: Checkpoint, template: Any) -> Adaptation
 def adapt_params(config: Config, stored: Checkpoint, template: Any) -> Adaptation:
     """For `{"params": ...}` alone, which is cast to `weight_dtype`. Nothing beside it is read."""
     how = _adapt(config, stored, template)
-
-    def as_stored(path: jax.tree_util.KeyPath, wanted: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        leaf = stored.leaves.get(jax.tree_util.keystr(path, simple=True, separator="."))
-        return wanted.update(dtype=leaf.numpy_dtype) if leaf and leaf.dtype in FLOAT_TYPES else wanted
-
-    def cast(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-        array = jnp.asarray(array)  # NumPy's, if the template has no shardings
-        return array if array.dtype == wanted.dtype else _replacing(array, array.astype(wanted.dtype))
+    weights = [leaf for leaf in stored.leaves.values() if leaf.is_below("params") and leaf.has_chunks]
+    types = {leaf.dtype for leaf in weights}
 
     def finish(params: Any) -> Any:
         _warn_of_another_model(config, stored)
-        if others := {array.dtype.name for array in jax.tree.leaves(params)} - {config.weight_dtype}:
-            logger.info(
-                "Casting the parameters from %s to %s.", ", ".join(sorted(others)), config.weight_dtype
-            )
-        return how.finish(jax.tree.map(cast, params, how.template))
+        if others := ", ".join(sorted(types - {config.weight_dtype})):
+            logger.info("Casting the parameters from %s to %s.", others, config.weight_dtype)
+        return how.finish(jax.tree.map(jnp.asarray, params))  # NumPy's, if the template has no shardings
 
-    beside = {str(leaf.keys[0]) for leaf in stored.leaves.values()} - {"params"}
-    return Adaptation(jax.tree.map_with_path(as_stored, how.template), finish, ignore=tuple(beside))
+    beside = {str(leaf.keys[0]) for leaf in stored.leaves.values() if not leaf.is_below("params")}
+    return Adaptation(how.template, finish, ignore=tuple(beside), cast=types <= {*FLOAT_TYPES})
 
 
 def is_scanned(stored: Checkpoint) -> bool | None:

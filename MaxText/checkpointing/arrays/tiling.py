@@ -4,8 +4,9 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,6 +51,17 @@ class Tiling:
 
     def cell_shape(self, shape: Shape) -> Shape:
         return tuple(max(1, size // count) for size, count in zip(shape, self.grid, strict=True))
+
+    def transposed(self, axes: Sequence[int]) -> "Tiling":
+        return Tiling(self.holders.transpose(axes), self.groups)
+
+    def block_shape(self, shape: Shape) -> Shape:
+        """That of the largest equal blocks of cells in each of which all cells have the same holders."""
+        sizes = []
+        for axis, (count, width) in enumerate(zip(self.grid, self.cell_shape(shape), strict=True)):
+            borders = np.nonzero(np.diff(self.holders, axis=axis))[axis] + 1
+            sizes.append(width * math.gcd(count, *borders.tolist()))
+        return tuple(sizes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

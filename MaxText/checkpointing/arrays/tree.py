@@ -36,6 +36,10 @@ def grid_of(shape: Shape, tile: Shape) -> Shape:
     return tuple(-(-size // width) for size, width in zip(shape, tile, strict=True))
 
 
+def permuted(values: tuple[int, ...], axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(values[axis] for axis in axes)
+
+
 def dotted(path: str) -> str:
     """Keys may hold "/" and "." themselves, so in a path that a user gives, both separate."""
     return path.replace("/", ".")
@@ -106,6 +110,11 @@ class Leaf:
     def is_below(self, path: str) -> bool:
         """Whether `path` names it or a subtree that holds it. The empty path names the whole tree."""
         return not path or f"{dotted(self.name)}.".startswith(f"{dotted(path)}.")
+
+    def transposed(self, axes: Sequence[int]) -> "Leaf":
+        return dataclasses.replace(
+            self, shape=permuted(self.shape, axes), chunk_shape=permuted(self.chunk_shape, axes)
+        )
 
     @property
     def has_chunks(self) -> bool:

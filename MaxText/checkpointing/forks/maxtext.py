@@ -172,7 +172,7 @@ def save_params_to_path(checkpoint_dir: PathLike, params: Any) -> None:
 
 def _load_params(path: PathLike, abstract_params: Any, options: Options) -> Any:
     def only_params(stored: Any, template: Any) -> Adaptation:
-        beside = {leaf.keys[0] for leaf in stored.leaves.values()} - {"params"}
+        beside = {leaf.keys[0] for leaf in stored.leaves.values() if not leaf.is_below("params")}
         return dataclasses.replace(_in_their_order(stored, template), ignore=tuple(beside))
 
     return load(path, {"params": abstract_params}, options, adapt=only_params)["params"]

@@ -98,6 +98,10 @@ class Checkpoint(abc.ABC):
         `places` offers bytes to hold some of them, by position in `chunks`. The offer need not be taken.
         """
 
+    def chunked_for(self, leaf: Leaf, wanted: Tiling) -> Leaf:
+        """The leaf with the chunks to read for these cells. Only a format without chunks has a choice."""
+        return leaf
+
     def reader_of(self, item: str) -> "Checkpoint":
         """This one, unless another writer has added the item."""
         return self

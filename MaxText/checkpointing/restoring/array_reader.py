@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import DamageError, StorageError, UsageError
 from ...runtime.job.agreement import Channel
 from ...runtime.job.mesh import process_slices
-from ..arrays.tiling import Box, Index, cut, overlaps, whole
-from ..format.checkpoint import Checkpoint
+from ..arrays.tiling import Box, Index, Tiling, cut, overlaps, whole
+from ..arrays.tree import Leaf, permuted
+from ..format.checkpoint import Checkpoint, ChunkId
 from ..options import Options
 from .assembly import Assembly
 from .buffers import fault_in
@@ -33,6 +35,29 @@ def check_mode(options: Options, channel: Channel) -> None:
         )
 
 
+class _Chunks(NamedTuple):
+    """Those of one array. A plan sees them as they are after any transposition."""
+
+    stored: Leaf
+    planned: Leaf
+    holders: Tiling | None
+    stored_axes: list[int] | None = None
+    """Undoes the transposition."""
+
+    @classmethod
+    def of(cls, source: Checkpoint, assembly: Assembly) -> "_Chunks":
+        if not (axes := assembly.axes):
+            leaf = source.chunked_for(assembly.stored, assembly.tiling)
+            return cls(leaf, leaf, source.holders(leaf))
+        back = np.argsort(axes).tolist()
+        leaf = source.chunked_for(assembly.stored.transposed(back), assembly.tiling.transposed(back))
+        holders = source.holders(leaf)
+        return cls(leaf, leaf.transposed(axes), holders and holders.transposed(axes), back)
+
+    def stored_id(self, index: Index) -> ChunkId:
+        return self.stored, permuted(index, self.stored_axes) if self.stored_axes else index
+
+
 class ArrayReader:
     """Fills `assemblies` from a checkpoint. Planning is local; `run` needs all processes."""
 
@@ -40,6 +65,7 @@ class ArrayReader:
         self, channel: Channel, source: Checkpoint, assemblies: Sequence[Assembly], options: Options
     ) -> None:
         self._channel, self._source, self._assemblies = channel, source, assemblies
+        self._chunks = [_Chunks.of(source, assembly) for assembly in assemblies]
         self._progress = Progress()
         # A read from a bucket is held twice, by TensorStore and by us, and two streams of them may run.
         thread_count = source.location.capabilities.read_streams
@@ -59,9 +85,7 @@ class ArrayReader:
         if mode == "single_slice" and len(members) > 1:
             readers = tuple(process_slices(options.num_slices)[0])
         needs, read_once = [], mode != "direct"
-        for assembly in self._assemblies:
-            leaf = assembly.stored
-            holders = self._source.holders(leaf)
+        for assembly, (_, leaf, holders, _) in zip(self._assemblies, self._chunks, strict=True):
             read_once &= holders is None  # a host's own disk is nearer than any other host
             holders = holders or whole(readers, len(leaf.shape))
             needs.append(
@@ -72,7 +96,7 @@ class ArrayReader:
     def run(self, phase: str) -> None:
         plan, progress = self._plan, self._progress
         progress.total_bytes = sum(
-            len(own) * a.stored.chunk_bytes for own, a in zip(plan.own, self._assemblies, strict=True) if own
+            len(own) * x.stored.chunk_bytes for own, x in zip(plan.own, self._chunks, strict=True) if own
         )
         progress.total_bytes += sum(
             self._chunk_bytes(key) for round_ in plan.rounds for key in self._to_read(round_)
@@ -108,24 +132,25 @@ class ArrayReader:
                 raise
 
     def _chunk_bytes(self, key: tuple[int, Index]) -> int:
-        return self._assemblies[key[0]].stored.chunk_bytes
+        return self._chunks[key[0]].stored.chunk_bytes
 
     def _read(self, keys: list[tuple[int, Index]], places: Mapping[int, np.ndarray] = {}) -> list[np.ndarray]:
-        chunks = [(self._assemblies[need].stored, chunk) for need, chunk in keys]
-        return self._source.read_chunks(chunks, places)
+        found = self._source.read_chunks([self._chunks[need].stored_id(at) for need, at in keys], places)
+        orders = (self._assemblies[need].axes for need, _ in keys)
+        return [data.transpose(axes) if axes else data for data, axes in zip(found, orders, strict=True)]
 
     def _places(self, keys: list[tuple[int, Index]]) -> Iterator[tuple[int, np.ndarray]]:
         """For the chunks that go, whole and in one piece, into one cell."""
         for number, (need, chunk) in enumerate(keys):
             assembly, cell = self._assemblies[need], self._plan.own[need][chunk][0]
             place = assembly.place(cell, self._boxes(need, chunk)[cell][1])
-            if place is not None and place.nbytes == assembly.stored.chunk_bytes:
+            if place is not None and place.nbytes == self._chunk_bytes((need, chunk)):
                 fault_in(place)
                 yield number, place
 
     def _boxes(self, need: int, chunk: Index) -> dict[Index, tuple[Box, Box]]:
-        assembly = self._assemblies[need]
-        return overlaps(assembly.stored.shape, assembly.stored.chunk_shape, chunk, assembly.cell_shape)
+        leaf = self._chunks[need].planned
+        return overlaps(leaf.shape, leaf.chunk_shape, chunk, self._assemblies[need].cell_shape)
 
     def _read_own(self) -> None:
         one_at_a_time = threading.Lock()

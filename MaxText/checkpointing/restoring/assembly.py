@@ -23,9 +23,9 @@ def assemblies_for(targets: Sequence[Target], members: Group) -> list["Assembly"
 
 
 def _wish(target: Target, members: Group) -> Wish | None:
-    """For an array whose stored bytes are those that CPU devices will hold."""
+    """For an array that CPU devices will hold."""
     stored, sharding = target.stored, target.sharding
-    if not (stored.shape and spans(sharding, members)) or target.dtype != stored.numpy_dtype:
+    if not (stored.shape and spans(sharding, members)):
         return None
     place = placement(sharding, len(stored.shape))
     devices = tuple(place.local_cells)
@@ -38,7 +38,7 @@ class Assembly:
     """Collects this process's cells of one array. The last piece moves it to its devices."""
 
     def __init__(self, target: Target, members: Group, blanks: dict[Any, Blank] | None = None) -> None:
-        self._target, self.stored, self._blanks = target, target.stored, blanks
+        self._target, self.stored, self.axes, self._blanks = target, target.stored, target.axes, blanks
         self._result: Any = None
         stored, rank = target.stored, len(target.stored.shape)
         self._placement = placement(target.sharding, rank) if target.form is Form.DEVICE else None
@@ -61,20 +61,25 @@ class Assembly:
         with self._lock:
             if cell not in self._cells:
                 self._spare = self._spare or buffers.host_cells(
-                    self._count, self.cell_shape, self.stored.numpy_dtype
+                    self._count, self.cell_shape, self._target.dtype
                 )
                 self._cells[cell] = self._spare.pop()
             return self._cells[cell]
 
     def place(self, cell: Index, box: Box) -> np.ndarray | None:
-        """The bytes of a box, if they lie together. To paste what was read into them copies nothing."""
+        """The bytes of a box, if they lie as they are stored. To paste what was read there copies nothing."""
+        if self.axes or self._target.dtype != self.stored.numpy_dtype:
+            return None
         view = cut(self._cell(cell), box)
         return view.reshape(-1).view(np.uint8) if view.flags.c_contiguous else None
 
     def paste(self, pieces: list[tuple[Index, Box, np.ndarray]]) -> None:
-        """Copies each piece into its box in its cell. Several threads may do so at once."""
+        """Copies each piece into its box in its cell, and casts it. Several threads may do so at once."""
         for cell, box, piece in pieces:
-            self._cell(cell)[box] = piece
+            if self._target.dtype == self.stored.numpy_dtype:
+                self._cell(cell)[box] = piece
+            else:
+                _cast(self._target, piece, cut(self._cell(cell), box))
         with self._lock:
             self._missing -= sum(piece.nbytes for _, _, piece in pieces)
             complete = self._missing == 0
@@ -100,9 +105,7 @@ class Assembly:
         cells, blanks, self._cells, self._blanks = self._cells, self._blanks, {}, None
         target, stored = self._target, self.stored
         if not stored.nbytes:
-            cells = {(0,) * len(stored.shape): np.zeros(stored.shape, stored.numpy_dtype)}
-        if target.dtype != stored.numpy_dtype:
-            cells = {at: _converted(target, cell) for at, cell in cells.items()}
+            cells = {(0,) * len(stored.shape): np.zeros(stored.shape, target.dtype)}
         value = (
             self._on_devices(cells, blanks)
             if target.form is Form.DEVICE
@@ -151,15 +154,14 @@ def as_python(stored: Leaf, python_type: type, value: Any) -> Any:
         raise MismatchError(f"{stored.label}: {error}") from None
 
 
-def _converted(target: Target, cell: np.ndarray) -> np.ndarray:
+def _cast(target: Target, piece: np.ndarray, place: np.ndarray) -> None:
     with np.errstate(all="ignore"):
-        converted = cell.astype(target.dtype)
-    if not target.may_round and not _stands_for(converted, cell.item()):
+        np.copyto(place, piece, casting="unsafe")
+    if not target.may_round and not _stands_for(place, piece.item()):
         raise MismatchError(
-            f"{target.stored.label} was saved as the number {cell.item()!r}, which does not fit the "
+            f"{target.stored.label} was saved as the number {piece.item()!r}, which does not fit the "
             f"template's {target.dtype}. Give the template a Python number or a wider type."
         )
-    return converted
 
 
 def _stands_for(narrow: np.ndarray, number: Any) -> bool:

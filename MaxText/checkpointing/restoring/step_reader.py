@@ -44,6 +44,7 @@ class Adaptation:
         ignore: top-level keys that may be stored without being wanted.
         needs_data_position: whether a step without one is an error, if an iterator is given.
         partial: whether any stored leaf may be left unread.
+        cast: whether arrays are converted to the types of `template`.
     """
 
     template: Any
@@ -51,6 +52,7 @@ class Adaptation:
     ignore: tuple[str, ...] = ()
     needs_data_position: bool = True
     partial: bool = False
+    cast: bool = False
 
 
 Adapter = Callable[[Checkpoint, Any], Adaptation]
@@ -127,7 +129,7 @@ def restore(
     assemblies = []
     try:
         with channel.preparing(phase):
-            targets = template.targets_of(step.flat, step.match.stored, request.surgery.cast)
+            targets = template.targets_of(step.flat, step.match.stored)
             assemblies += assemblies_for([target for target in targets if target], channel.members)
             reader = ArrayReader(channel, step.source, assemblies, options)
         reader.run(phase)
@@ -136,7 +138,7 @@ def restore(
             assembly.abandon()
         raise
     arrays = (assembly.take() for assembly in assemblies)
-    rows = zip(step.flat.leaves, step.flat.values, step.match.stored, strict=True)
+    rows = zip(step.flat.leaves, step.flat.values, (x and x.leaf for x in step.match.stored), strict=True)
     trees = step.flat.unflatten(
         [next(arrays) if x else _plain(*row) for x, row in zip(targets, rows, strict=True)]
     )
@@ -236,9 +238,9 @@ class _Opened:
             how = self._trees[leaf.item]
             return request.partial or how.partial or leaf.keys[0] in how.ignore
 
-        found = matching.match(
-            {item: source.tree(item) for item in self._trees}, self.flat, request.surgery, may_skip
-        )
+        stored = {item: source.tree(item) for item in self._trees}
+        cast_items = {item for item, how in self._trees.items() if how.cast}
+        found = matching.match(stored, self.flat, request.surgery, may_skip, cast_items)
         if not found.problems:
             return found
         message = f"{self._where} does not fit this model:{listing(found.problems)}"

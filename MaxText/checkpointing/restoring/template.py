@@ -17,6 +17,7 @@ from ..arrays.tiling import describe_sharding, shard_shape
 from ..arrays.tree import PYTHON_DTYPES, FlatTrees, Kind, Leaf
 from ..format import orbax_metadata
 from ..format.checkpoint import Checkpoint, parsing
+from .matching import Found
 
 
 class Form(enum.Enum):
@@ -31,6 +32,7 @@ class Target:
     """What one stored array is to become."""
 
     stored: Leaf
+    """As it is after any transposition."""
     form: Form
     dtype: np.dtype[Any]
     python_type: type | None = None
@@ -40,6 +42,8 @@ class Target:
     weak_type: bool = False
     may_round: bool = False
     """Whether the caller has asked for casts. Otherwise `dtype` differs only for a Python number."""
+    axes: tuple[int, ...] | None = None
+    """Those of the transposition."""
 
 
 def target_of(stored: Leaf, template: Any, cast: bool) -> Target:
@@ -149,14 +153,19 @@ def _on_mesh(sharding: NamedSharding, active: Mesh, default_device: Any) -> jax.
     )
 
 
-def targets_of(flat: FlatTrees, stored: list[Leaf | None], cast: bool) -> list[Target | None]:
+def targets_of(flat: FlatTrees, stored: list[Found | None]) -> list[Target | None]:
     """For each leaf of a template that is read from chunks."""
-    targets, problems = [], []
-    for leaf, value in zip(stored, flat.values, strict=True):
+    targets: list[Target | None] = []
+    problems = []
+    for found, value in zip(stored, flat.values, strict=True):
+        if not (found and found.leaf.has_chunks):
+            targets.append(None)
+            continue
         try:
-            targets.append(target_of(leaf, value, cast) if leaf and leaf.has_chunks else None)
+            target = target_of(found.as_read, value, found.may_cast)
+            targets.append(dataclasses.replace(target, axes=found.axes) if found.axes else target)
         except ValueError as problem:
-            problems.append(f"{leaf and leaf.label}: {problem}")
+            problems.append(f"{found.leaf.label}: {problem}")
     if problems:
         raise MismatchError(f"The template cannot be honoured:{listing(problems)}")
     return targets

@@ -1,12 +1,24 @@
 """A template may differ from what is stored only as the caller has said, and the log says what was done."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from MaxText import checkpointing
 from MaxText.checkpointing import Adaptation, MismatchError, Surgery
-from tests.support.states import assert_same
+from tests.support.states import (
+    abstract,
+    assert_holds,
+    assert_same,
+    finite_noise,
+    manager,
+    mesh_of,
+    place,
+    save,
+)
 
 STORED = {"old": {"w": jnp.arange(3.0), "b": jnp.ones(2)}, "older": jnp.array(7)}
 
@@ -48,8 +60,11 @@ def test_surgery_is_done_on_request_only_and_logged(path, caplog, expected, surg
         ({"older": jnp.zeros(2)}, Surgery(cast=True, keep_missing=True), r"older +stored int32\[\]"),
         ({}, Surgery(rename={"odl": "new"}), "odl cannot be renamed"),
         ({}, Surgery(rename={"old/w": "old/b"}), "would get the same name"),
+        ({}, Surgery(transpose=["*/kernel"]), r"\*/kernel cannot be transposed"),
+        ({"older": jnp.zeros((2, 2))}, Surgery(transpose={"older": (0, 0)}), "no order of its axes"),
+        ({"older": jnp.zeros((2, 2))}, Surgery(transpose=["older"]), r"older +stored int32\[\]"),
     ],
-    ids=["no value", "another shape", "mistyped", "collision"],
+    ids=["no value", "another shape", "mistyped", "collision", "no matrix", "bad axes", "another rank"],
 )
 def test_surgery_that_cannot_work_is_refused(path, changes, surgery, message):
     with pytest.raises(MismatchError, match=message):
@@ -76,6 +91,43 @@ def test_a_new_name_that_two_leaves_have_is_refused(path):
     template = {"old": STORED["old"], "a/b": STORED["older"], "a": {"b": STORED["older"]}}
     with pytest.raises(MismatchError, match=r"older could be renamed to a\.b or to a/b"):
         checkpointing.load(path, template, surgery=Surgery(rename={"older": "a/b"}, keep_missing=True))
+
+
+@pytest.mark.parametrize("tier", ["durable", "local"])
+def test_transposed_arrays_are_cast_and_resharded(tmp_path, caplog, tier):
+    mesh, values = mesh_of((4, 2)), {"kernel": finite_noise((64, 24)), "conv": finite_noise((16, 6, 4))}
+    options = {"checkpoint_storage_concurrent_gb": 2**-19, "checkpoint_period": 1}
+    if tier == "local":
+        options |= {"enable_emergency_checkpoint": True, "local_checkpoint_period": 1, "checkpoint_period": 9}
+        options["local_checkpoint_directory"] = str(tmp_path / "local")
+    with manager(tmp_path / "run", **options) as saver:
+        saver.save(1, {"a": {name: place(value, mesh, "x", "y") for name, value in values.items()}})
+    expected = {"kernel": values["kernel"].T.astype(jnp.bfloat16), "conv": values["conv"].transpose(2, 0, 1)}
+    template = {"a": {name: abstract(value, mesh, "x", "y") for name, value in expected.items()}}
+    surgery = Surgery(cast=True, transpose={"a/conv": (2, 0, 1), "a": None})
+    with manager(tmp_path / "run", **options) as reader:
+        restored = reader.restore(template, surgery=surgery)
+    assert restored.location.path.startswith(str(tmp_path / "local")) == (tier == "local")
+    for name, value in expected.items():
+        assert_holds(restored.state["a"][name], np.ascontiguousarray(value))
+    assert "a/kernel is transposed from float32[64,24]" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "surgery", [Surgery(cast=True), Surgery(cast=True, transpose=["w"])], ids=["cast", "both"]
+)
+def test_surgery_holds_no_second_copy(tmp_path, surgery):
+    cap = {"checkpoint_storage_concurrent_gb": 2**-7}
+    save(tmp_path, {"w": np.ones((2000, 2000), np.float32)}, **cap)
+    template = {"w": jax.ShapeDtypeStruct((2000, 2000), jnp.bfloat16)}
+    tracemalloc.start()
+    try:
+        found = checkpointing.load(tmp_path, template, checkpointing.Options(**cap), surgery=surgery)["w"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found.nbytes < peak < 1.5 * found.nbytes
+    assert (found == 1).all()
 
 
 def test_an_adaptation_reads_another_layout(path):
