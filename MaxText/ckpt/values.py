@@ -10,6 +10,7 @@ import numpy as np
 
 from ..checkpointing import Checkpoint, Leaf
 from ..checkpointing.arrays.tiling import box_of, cut, indices
+from ..checkpointing.directory.finding import naming_damage
 from ..convert.chunks import layers_of, read_chunk, rechunked
 from ..runtime.concurrency.bounded_io import BoundedIO
 from .output import progress_bar
@@ -44,19 +45,31 @@ class Difference:
     """The norm of the difference over the norm of the first array."""
 
 
+def all_leaves(stored: Checkpoint, state: str | None) -> dict[str, Leaf]:
+    """Those of every tree, by path. Outside the tree `state`, a path begins with its item and a slash."""
+    with naming_damage(stored.location):
+        leaves = [
+            leaf for item in stored.trees for leaf in stored.tree(item).values() if leaf.kind != "empty"
+        ]
+    found = {leaf.path if leaf.item == state else f"{leaf.item}/{leaf.path}": leaf for leaf in leaves}
+    if len(found) < len(leaves):  # two paths can be spelled alike
+        return {f"{leaf.item}/{leaf.name}": leaf for leaf in leaves}
+    return found
+
+
 def measure_all(leaves: Sequence[Leaf], measure: Callable[[Leaf], T], label: str) -> list[T]:
     """Small leaves go side by side, which hides a bucket's latency; large ones go alone."""
-    results: dict[str, T] = {}
+    results: dict[Leaf, T] = {}
     with progress_bar(label, sum(leaf.nbytes for leaf in leaves)) as bar:
 
         def work(batch: list[Leaf]) -> None:
             for leaf in batch:
-                results[leaf.name] = measure(leaf)
+                results[leaf] = measure(leaf)
                 bar.update(leaf.nbytes)
 
         weighed = ((max(leaf.nbytes, _MEMORY // 32), leaf) for leaf in leaves)
         BoundedIO("measuring", _MEMORY, min(8, 2 * (os.cpu_count() or 1))).run(weighed, work)
-    return [results[leaf.name] for leaf in leaves]
+    return [results[leaf] for leaf in leaves]
 
 
 @np.errstate(all="ignore")

@@ -18,6 +18,11 @@ from ..runtime.errors import UsageError
 _STRAY_WEIGHTS = 1e-3
 
 
+def read(stored: Checkpoint, leaf: Leaf) -> np.ndarray:
+    with naming_damage(stored.location):
+        return stored.read(leaf)
+
+
 def read_chunk(stored: Checkpoint, leaf: Leaf, index: Index) -> np.ndarray:
     with naming_damage(stored.location):
         return stored.read_chunk(leaf, index)
@@ -48,10 +53,10 @@ def rechunked(
     stored: Checkpoint, leaf: Leaf, chunk_shape: Shape, memory: int
 ) -> Callable[[Index], np.ndarray]:
     """Reads the array by the chunks of another grid. Its own are kept while they fit in `memory` bytes."""
-    read = functools.partial(read_chunk, stored, leaf)
+    read_own = functools.partial(read_chunk, stored, leaf)
     if chunk_shape == leaf.chunk_shape:
-        return read
-    read_once = functools.lru_cache(max(1, memory // leaf.chunk_bytes))(read)
+        return read_own
+    read_once = functools.lru_cache(max(1, memory // leaf.chunk_bytes))(read_own)
 
     def assemble(index: Index) -> np.ndarray:
         box = box_of(leaf.shape, chunk_shape, index)

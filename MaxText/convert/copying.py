@@ -21,33 +21,37 @@ from ..runtime.errors import MismatchError, UsageError, listing
 from ..runtime.log import logger
 from ..runtime.redaction import redact
 from ..runtime.storage import Location
-from . import bundle, chunks, folders, layouts, settings
+from . import bundle, chunks, folders, layouts, settings, trees
 from .rewriting import ChunkSource, Rewrite
+from .trees import PARAMS
 
-_PARAMS = "params"
 _LENGTH = "max_target_length"
 _CASTABLE = ("float64", *layouts.FLOAT_TYPES)
 _CACHE_BYTES = 128 * 2**20
 
 
-def plan_copy(source: str, out: Location, params_only: bool = False, dtype: str | None = None) -> Rewrite:
+def plan_copy(
+    source: str, out: Location, params_only: bool = False, dtype: str | None = None, item: str | None = None
+) -> Rewrite:
     """Checks all that can be checked without reading an array, and writes nothing.
 
     Args:
-        source: a step, ours or Orbax's, or a run for its newest step.
+        source: a step, ours or Orbax's, a run for its newest step, or safetensors.
         out: where the copy will be.
         params_only: whether to leave out all but the parameters.
         dtype: the type for the arrays of floats, or None to keep each one's.
+        item: the one tree to copy.
 
     Raises:
         UsageError: there is no such step, it has no parameters, or `out` is named as another step.
     """
-    stored = open_checkpoint(source)
-    manifest = _manifest_of(stored)
-    if params_only:
-        if not (leaves := _parameters(manifest.leaves, stored)):
-            held = ", ".join(sorted({leaf.label.partition("/")[0] for leaf in manifest.leaves}))
-            raise UsageError(f"{stored.location} has no `{_PARAMS}` at the top of its state, only: {held}.")
+    is_part = params_only or bool(item)
+    stored = trees.open_tree(source, item) if is_part else open_checkpoint(source)
+    manifest = _manifest_of(stored, is_part)
+    if is_part:
+        if not (leaves := trees.parameters(stored, bool(item)) if params_only else manifest.leaves):
+            held = ", ".join(sorted({str(leaf.keys[0]) for leaf in manifest.leaves}))
+            raise UsageError(f"{stored.location} has no `{PARAMS}` at the top of its state, only: {held}.")
         manifest = _derived(manifest, leaves, out, {"copied_from": str(stored.location)}, stored)
     elif out.name.isdecimal() and int(out.name) != manifest.step:
         raise UsageError(
@@ -61,7 +65,9 @@ def plan_copy(source: str, out: Location, params_only: bool = False, dtype: str 
     return _rewrite(manifest, read, stored, out, dtype)
 
 
-def plan_average(sources: Sequence[str], out: Location, dtype: str | None = None) -> Rewrite:
+def plan_average(
+    sources: Sequence[str], out: Location, dtype: str | None = None, item: str | None = None
+) -> Rewrite:
     """As `plan_copy`, for the mean of several steps' parameters, or of their states if they have none.
 
     It is summed in float64 and rounded once. All that is no float of 16 bits or more must be the same
@@ -70,23 +76,18 @@ def plan_average(sources: Sequence[str], out: Location, dtype: str | None = None
     Raises:
         MismatchError: the steps are not of the same model; or, while writing, such an array differs.
     """
-    steps = sorted(map(open_checkpoint, sources), key=lambda stored: stored.step or 0)
-    manifests = [_manifest_of(stored) for stored in steps]
-    held = [
-        {leaf.path: leaf for leaf in _parameters(manifest.leaves, stored) or stored.leaves.values()}
-        for stored, manifest in zip(steps, manifests, strict=True)
-    ]
+    steps = sorted((trees.open_tree(path, item) for path in sources), key=lambda stored: stored.step or 0)
+    manifests = [_manifest_of(stored, state_only=True) for stored in steps]
+    held = [{leaf.name: leaf for leaf in trees.parameters(x) or x.leaves.values()} for x in steps]
     for stored, leaves in zip(steps[:-1], held, strict=False):
         _require_same_model(stored, leaves, steps[-1], held[-1])
-    if not held[-1]:
-        raise UsageError(f"{steps[-1].location} holds no state to average.")
 
     def read(leaf: Leaf) -> Callable[[Index], np.ndarray]:
         readers = [
-            chunks.rechunked(stored, leaves[leaf.path], leaf.chunk_shape, _CACHE_BYTES // len(steps))
+            chunks.rechunked(stored, leaves[leaf.name], leaf.chunk_shape, _CACHE_BYTES // len(steps))
             for stored, leaves in zip(steps, held, strict=True)
         ]
-        stored = held[-1][leaf.path].numpy_dtype
+        stored = held[-1][leaf.name].numpy_dtype
         if jnp.issubdtype(stored, jnp.inexact) and stored.itemsize > 1:
             return functools.partial(_mean, readers)
         return functools.partial(_same, readers, leaf)
@@ -100,13 +101,12 @@ def plan_average(sources: Sequence[str], out: Location, dtype: str | None = None
     return _rewrite(manifest, read, steps[-1], out, dtype)
 
 
-def _manifest_of(stored: Checkpoint) -> Manifest:
-    """That of an exact copy."""
+def _manifest_of(stored: Checkpoint, state_only: bool) -> Manifest:
+    """That of an exact copy, of all items or of the state."""
+    items = {name: x for name, x in stored.items.items() if not state_only or name == stored.state_item}
     with naming_damage(stored.location):
-        stored.check_files()
-        leaves = [
-            x for name, item in stored.items.items() if item.has_leaves for x in stored.tree(name).values()
-        ]
+        stored.check_files(without=stored.items.keys() - items.keys())
+        leaves = [leaf for name in stored.trees if name in items for leaf in stored.tree(name).values()]
         info = step_info.read_info(stored.location) if _is_step(stored) else step_info.StepInfo()
     for doubt in (doubts := stored.doubts()):
         logger.warning("%s: %s", stored.location, doubt)
@@ -122,7 +122,7 @@ def _manifest_of(stored: Checkpoint) -> Manifest:
             "metadata": _custom_metadata(stored),
             "layout": "orbax" if stored.has_orbax_layout else "native",
         }
-    return Manifest(**facts, metrics=info.metrics, doubts=doubts, items=dict(stored.items), leaves=leaves)
+    return Manifest(**facts, metrics=info.metrics, doubts=doubts, items=items, leaves=leaves)
 
 
 def _is_step(stored: Checkpoint) -> bool:
@@ -136,12 +136,6 @@ def _custom_metadata(stored: Checkpoint) -> Any:
     return folders.read_json(file).get("custom_metadata") if file.exists() else None
 
 
-def _parameters(leaves: list[Leaf], stored: Checkpoint) -> list[Leaf]:
-    """An item of that name, or else that branch of the state."""
-    own_item = [leaf for leaf in leaves if leaf.item == _PARAMS]
-    return own_item or [leaf for leaf in stored.leaves.values() if leaf.keys[0] == _PARAMS]
-
-
 def _derived(
     manifest: Manifest, leaves: list[Leaf], out: Location, origin: dict[str, Any], source: Checkpoint
 ) -> Manifest:
@@ -152,7 +146,6 @@ def _derived(
         config=config | {bundle.TRAINED_WITH: trained_with} if config and trained_with else config,
         step=int(out.name) if out.name.isdecimal() else manifest.step,
         metadata=manifest.metadata if manifest.layout == "orbax" else origin,
-        items={leaves[0].item: manifest.items[leaves[0].item]},
         leaves=leaves,
     )
 
@@ -160,8 +153,8 @@ def _derived(
 def _require_same_model(
     one: Checkpoint, its: dict[str, Leaf], other: Checkpoint, theirs: dict[str, Leaf]
 ) -> None:
-    def described(leaves: dict[str, Leaf], path: str) -> str:
-        if not (leaf := leaves.get(path)):
+    def described(leaves: dict[str, Leaf], name: str) -> str:
+        if not (leaf := leaves.get(name)):
             return "absent"
         return leaf.type_name if leaf.has_chunks else f"{leaf.type_name} {leaf.text!r}"
 
@@ -179,9 +172,9 @@ def _require_same_model(
     if one.has_orbax_layout != other.has_orbax_layout and "llama3.1" in (x.get("rope_type") for x in configs):
         problems.append("MaxText and this trainer order the features of a llama3.1 head differently")
     problems += [
-        f"{path}: {described(its, path)} and {described(theirs, path)}"
-        for path in its | theirs
-        if described(its, path) != described(theirs, path)
+        f"{leaf.path}: {described(its, name)} and {described(theirs, name)}"
+        for name, leaf in (its | theirs).items()
+        if described(its, name) != described(theirs, name)
     ]
     if problems:
         raise MismatchError(f"{one.location} and {other.location} cannot be averaged:{listing(problems)}")
@@ -192,7 +185,7 @@ def _same(readers: list[Callable[[Index], np.ndarray]], leaf: Leaf, index: Index
     if any(read(index).tobytes() != first.tobytes() for read in readers[1:]):
         raise MismatchError(
             f"{leaf.label} differs among the steps, and {leaf.dtype} values have no mean. Average the "
-            f"weights before they are quantised, and keep counters outside `{_PARAMS}`."
+            f"weights before they are quantised, and keep counters outside `{PARAMS}`."
         )
     return first
 
@@ -210,6 +203,8 @@ def _mean(readers: list[Callable[[Index], np.ndarray]], index: Index) -> np.ndar
 def _rewrite(
     manifest: Manifest, read: ChunkSource, model: Checkpoint, out: Location, dtype: str | None
 ) -> Rewrite:
+    weight_trees = {item for item in model.trees if trees.is_all_parameters(model, item)}
+
     def retyped(leaf: Leaf) -> Leaf:
         is_cast = dtype and leaf.dtype in _CASTABLE and leaf.kind is not Kind.SCALAR and not leaf.weak_type
         return dataclasses.replace(leaf, dtype=dtype) if dtype and is_cast else leaf
@@ -218,7 +213,7 @@ def _rewrite(
         values = read(leaf)
         if leaf.dtype == model.tree(leaf.item)[leaf.name].dtype:  # a mean is only rounded
             return lambda index: values(index).astype(leaf.numpy_dtype, copy=False)
-        are_weights = _PARAMS in (leaf.item, leaf.keys[0])
+        are_weights = leaf.item in weight_trees or leaf.is_below(PARAMS)
         return lambda index: chunks.cast(values(index), leaf.numpy_dtype, leaf.label, are_weights)
 
     config, metadata = redact(manifest.config), redact(manifest.metadata)

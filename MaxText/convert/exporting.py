@@ -6,18 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpointing import Leaf, open_checkpoint
-from ..checkpointing.directory.finding import naming_damage
+from ..checkpointing import Leaf
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
 from ..pyconfig.sources import Settings
 from ..runtime.errors import MismatchError, UsageError
 from ..runtime.storage import locate
-from . import bundle, chunks, folders, layouts, safetensors, settings, tensors, tokenizers
+from . import bundle, chunks, folders, layouts, safetensors, settings, tensors, tokenizers, trees
 
 _STORED_FLAGS = (*settings.MODEL_FLAGS, *settings.TOKENIZER_FLAGS, "max_target_length")
+_EMBEDDING = "token_embedder/embedding"
 _ARGUMENTS = (*_STORED_FLAGS, "weight_dtype", "scan_layers", "model_name")
+
+
+def _by_our_path(parameters: list[Leaf]) -> dict[str, Leaf]:
+    """A tree that is the parameters has fewer keys above the model, and Flax's NNX adds `value` below."""
+    paths = {x.name.removesuffix(".value").replace(".", "/"): x for x in parameters if x.has_chunks}
+    above = next((path.removesuffix(_EMBEDDING) for path in paths if path.endswith(_EMBEDDING)), "")
+    if len(paths) < sum(x.has_chunks for x in parameters) or not all(x.startswith(above) for x in paths):
+        return {leaf.path: leaf for leaf in parameters if leaf.has_chunks}  # what has no place is then named
+    return {f"params/params/{path.removeprefix(above)}": leaf for path, leaf in paths.items()}
 
 
 class Export:
@@ -26,14 +35,12 @@ class Export:
     A flag comes from `arguments`, or else the stored shapes or the stored config. None is guessed.
     """
 
-    def __init__(self, step: str, out: str, arguments: Sequence[str] = ()) -> None:
+    def __init__(self, step: str, out: str, arguments: Sequence[str] = (), item: str | None = None) -> None:
         self.out = locate(out)
         folders.require_empty(self.out)
         chosen = settings.given(arguments, _ARGUMENTS)
-        self.stored = stored = open_checkpoint(step)
-        self._leaves = {
-            leaf.path: leaf for leaf in stored.leaves.values() if leaf.keys[0] == "params" and leaf.has_chunks
-        }
+        self.stored = stored = trees.open_tree(step, item)
+        self._leaves = _by_our_path(trees.parameters(stored, bool(item)))
         saved = bundle.saved_flags(stored)
         known = settings.stated({flag: saved[flag] for flag in _STORED_FLAGS if flag in saved}, "as saved")
         known |= settings.stated(self._flags_from_shapes(), "from the shapes") | chosen
@@ -51,7 +58,7 @@ class Export:
         self.nbytes = sum(leaf.nbytes for leaf in self._leaves.values())
 
     def _flags_from_shapes(self) -> dict[str, Any]:
-        scanned = layouts.is_scanned(self.stored)
+        scanned = any(path.startswith("params/params/decoder/layers/") for path in self._leaves)
 
         def shape(path: str, rank: int) -> list[int]:
             leaf = self._leaves.get(f"params/params/{path}")
@@ -69,7 +76,7 @@ class Export:
                 else shape(f"decoder/layers_0/{path}", rank)
             )
 
-        vocabulary, width = shape("token_embedder/embedding", 2)
+        vocabulary, width = shape(_EMBEDDING, 2)
         query, key = (in_a_layer(f"self_attention/{name}/kernel", 3) for name in ("query", "key"))
         apart = sum(path.endswith("/self_attention/query/kernel") for path in self._leaves)
         return {
@@ -135,15 +142,15 @@ class Export:
         for name, data in (*tokenizer.files.items(), (tokenizers.MODEL_CONFIG, folders.as_json(content))):
             (self.out / name).write_bytes(data)
 
-    def _read(self, leaf: Leaf) -> np.ndarray:
-        with naming_damage(self.stored.location):
-            return self.stored.read(leaf)
-
     def _converted(self, on_progress: Callable[[int], None]) -> Iterator[np.ndarray]:
         scratch = self.out.path if self.out.capabilities.file_system else None  # the system's may be small
         for parameter in self._parameters:
             leaf = self._leaves[parameter.path]
-            arrays = chunks.layers_of(self.stored, leaf, scratch) if parameter.stacked else [self._read(leaf)]
+            arrays = (
+                chunks.layers_of(self.stored, leaf, scratch)
+                if parameter.stacked
+                else [chunks.read(self.stored, leaf)]
+            )
             for tensor, array in zip(parameter.tensors, arrays, strict=True):
                 on_progress(array.nbytes)
                 if self._interleaved and tensor.is_rotated:

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpointing import CheckpointManager, Deferred, Leaf, Options
+from ..checkpointing import CheckpointManager, Deferred, Leaf, Options, open_checkpoint
 from ..checkpointing.arrays import tree
+from ..checkpointing.format import safetensors
 from ..data.extras import require
 from ..model.parameters import LAYER_AXIS
 from ..runtime.errors import MismatchError, StorageError, UsageError
 from ..runtime.log import logger
 from ..runtime.redaction import redact
 from ..runtime.storage import Location, locate
-from . import bundle, folders, safetensors, settings, tensors, tokenizers
-from .safetensors import StoredTensor
+from . import bundle, chunks, folders, layouts, settings, tensors, tokenizers
 from .tensors import EMBEDDING, OUTPUT, Parameter
 from .tokenizers import MODEL_CONFIG
 
@@ -47,21 +47,28 @@ class Import:
         )
         wanted = [MODEL_CONFIG, "model*.safetensors", safetensors.INDEX, *tokenizers.FILES]
         self._folder = _fetch(source, revision, [*wanted, f"{tokenizers.NAMED_TEMPLATES}/*.jinja"])
-        self._tensors = self._without_spares(safetensors.open_model(self._folder))
+        self._stored = open_checkpoint(_weights_in(self._folder))
+        self._tensors = self._without_spares(self._stored.leaves)
         self._parameters = tensors.parameters(self.config)
         tensors.require_shapes(
             {name: tensor.shape for name, tensor in self._tensors.items()},
             {tensor.name: tensor.shape for parameter in self._parameters for tensor in parameter.tensors},
             f"The weights of {source} are not those that its {MODEL_CONFIG} describes",
         )
+        for name, leaf in self._tensors.items():
+            if leaf.dtype not in layouts.FLOAT_TYPES:
+                raise UsageError(
+                    f"{name} is {safetensors.CODES[leaf.dtype]}; only F32, BF16 and F16 are imported."
+                )
         self.nbytes = sum(tensor.nbytes for tensor in self._tensors.values())
 
-    def _without_spares(self, found: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    def _without_spares(self, found: dict[str, Leaf]) -> dict[str, Leaf]:
         """Some files also hold RoPE's frequencies, and some hold a tied table under its other name."""
         found = {name: tensor for name, tensor in found.items() if not name.endswith("rotary_emb.inv_freq")}
         if self.config.logits_via_embedding and (twin := found.pop(OUTPUT, None)):
             table = found.setdefault(EMBEDDING, twin)
-            if table is not twin and not np.array_equal(table.read(), twin.read()):
+            read = functools.partial(chunks.read, self._stored)
+            if table is not twin and not np.array_equal(read(table), read(twin)):
                 raise MismatchError(
                     f"{self._source} has tie_word_embeddings=true, but its {OUTPUT} is not its {EMBEDDING}. "
                     "Set it to false in config.json to keep both."
@@ -97,7 +104,7 @@ class Import:
         def convert(tensor: tensors.Tensor) -> np.ndarray:
             stored = self._tensors[tensor.name]
             on_progress(stored.nbytes)
-            return tensor.to_ours(stored.read(), self.config.weight_dtype)
+            return tensor.to_ours(chunks.read(self._stored, stored), self.config.weight_dtype)
 
         if not parameter.stacked:
             return convert(parameter.tensors[0])
@@ -112,6 +119,19 @@ class Import:
             return tokenizers.Files(kind, files)
         logger.warning("%s has no tokenizer. The trainer will ask for one.", self._source)
         return tokenizers.Files("huggingface", files)
+
+
+def _weights_in(folder: Location) -> Location:
+    """As for transformers, other files in the folder are no part of the model."""
+    names = folder.children()
+    if safetensors.INDEX in names:
+        return folder
+    if safetensors.SINGLE_FILE in names:
+        return folder / safetensors.SINGLE_FILE
+    raise UsageError(
+        f"{folder} has neither {safetensors.SINGLE_FILE} nor {safetensors.INDEX}. PyTorch's .bin and .pth "
+        "files are pickles, which can run code, and are not read: save the model as safetensors first."
+    )
 
 
 def _read_config(folder: Location) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...runtime.errors import DamageError, StorageError, UsageError
 from ...runtime.storage import Location, PathLike, locate
 from ..arrays.tree import STATE
-from ..format import manifest
+from ..format import manifest, safetensors
 from ..format import orbax_metadata as orbax
 from ..format.checkpoint import Checkpoint
 from ..format.native import NativeCheckpoint
@@ -20,7 +20,7 @@ class ManifestError(DamageError):
 
 
 def find(path: PathLike) -> Location:
-    """The folder of a step, or of a tree that is not a step's `items`. A run means its newest step."""
+    """A step, a tree that is not a step's `items`, or safetensors. A run means its newest step."""
     location = locate(path)
     if location.name == STATE and _is_step(location.parent.children()):
         location = location.parent
@@ -35,7 +35,8 @@ def find(path: PathLike) -> Location:
     for run in (location, location / "checkpoints"):
         if found := listing.committed(listing.scan(run)):
             return found[max(found)].location
-    if listing.examine(location, 0).state is listing.State.COMMITTED:  # of an old Orbax
+    is_old_step = listing.examine(location, 0).state is listing.State.COMMITTED
+    if is_old_step or _has_safetensors(location, names):
         return location
     raise UsageError(f"There is no checkpoint at {location}.{_nearby(location)}")
 
@@ -58,6 +59,12 @@ def _is_step(names: list[str]) -> bool:
     return bool({manifest.FILE, orbax.STEP_METADATA, STATE} & set(names))
 
 
+def _has_safetensors(location: Location, names: list[str]) -> bool:
+    if names:
+        return any(map(safetensors.is_named_so, names))
+    return safetensors.is_named_so(location.name) and location.is_file()
+
+
 def _nearby(location: Location) -> str:
     for run in (location.parent, location.parent.parent):
         with contextlib.suppress(OSError):
@@ -77,6 +84,8 @@ def open_folder(location: Location) -> Checkpoint:
         return with_added_items(ours, names) if manifest.FILE in names else ours
     if orbax.TREE_METADATA not in names and was_ours(location, names):
         raise ManifestError(f"{manifest.FILE} is missing")
+    if _has_safetensors(location, names) and listing.examine(location, 0).state is listing.State.OTHER:
+        return safetensors.SafetensorsCheckpoint(location)
     return StockCheckpoint(location, listing.number_in(location.name))
 
 

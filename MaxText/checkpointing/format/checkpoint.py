@@ -40,9 +40,9 @@ class Checkpoint(abc.ABC):
     Every method raises `DamageError` rather than return bytes that were not saved.
 
     Attributes:
-        location: its folder.
+        location: its folder, or its one file.
         step: its number, if it has one.
-        manifest: None for a checkpoint that stock Orbax or MaxText wrote.
+        manifest: None for a checkpoint that another program wrote.
         items: its named parts: trees, JSON, iterators and files.
     """
 

@@ -18,12 +18,13 @@ from .trees import Reading
 _PYTREE, _JSON = ocp.v1.handlers.PyTreeHandler, ocp.v1.handlers.JsonHandler
 
 
-def check(context: Any) -> None:
+def check(context: Any, reads_safetensors: bool = False) -> None:
     """What is not named here or in `run` cannot change a value, such as the sizes of files."""
     refuse(
         checkpointing_impl=getattr(context.pathways.checkpointing_impl, "name", None)
         not in (None, "NO_DISPATCHER"),
-        checkpoint_layout=context.checkpoint_layout is ocp.v1.options.CheckpointLayout.SAFETENSORS,
+        checkpoint_layout=context.checkpoint_layout is ocp.v1.options.CheckpointLayout.SAFETENSORS
+        and not reads_safetensors,
         support_rich_types=context.pytree.saving.pytree_metadata_options.support_rich_types,
     )
 

@@ -31,7 +31,7 @@ def load(
         params = load("runs/demo/400", abstract_params, checkpointable_name="params")
 
     Args:
-        path: a step, or the folder of a tree.
+        path: a step, the folder of a tree, or safetensors.
         abstract_state: the structure, types and shardings to return; None for the stored ones.
         checkpointable_name: which of the step's trees. By default its state, or its only tree.
         flags: ours, for the restore mode, the memory cap and the time-out.
@@ -75,7 +75,7 @@ def load_checkpointables(
         KeyError: the step lacks one of them.
         UsageError, MismatchError, DamageError: as for `load`.
     """
-    v1_items.check(context := internals.get_context())
+    v1_items.check(context := internals.get_context(), reads_safetensors=True)
     flags = flags or Options()
     if context.array.loading.use_load_and_broadcast and flags.checkpoint_restore_mode == "direct":
         flags = dataclasses.replace(flags, checkpoint_restore_mode="single_slice")

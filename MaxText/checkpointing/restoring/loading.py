@@ -15,7 +15,7 @@ from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..arrays.tiling import is_global
 from ..directory.finding import find, find_item, naming_damage, open_folder
-from ..format.checkpoint import Checkpoint
+from ..format.checkpoint import Checkpoint, state_among
 from ..format.iterator_state import DataIterator, by_item
 from ..options import Options
 from .array_reader import check_mode
@@ -37,7 +37,7 @@ def load(
     config: Mapping[str, Any] | None = None,
     surgery: Surgery | None = None,
 ) -> Any:
-    """Reads one checkpoint, ours or stock Orbax's.
+    """Reads one checkpoint: ours, stock Orbax's, or safetensors.
 
         params = load("runs/demo/checkpoints", {"params": abstract_params}, partial=True)["params"]
         notes = load("runs/demo/checkpoints/400/notes")
@@ -45,7 +45,8 @@ def load(
     If the result has arrays that span processes, or the restore mode is not `direct`, all must call this.
 
     Args:
-        path: a step, one of its items, or a run's folder, which means its newest step.
+        path: a step, one of its items, or a run's folder, which means its newest step. Or a
+            safetensors file, its index or its folder.
         template: a tree of arrays or `jax.ShapeDtypeStruct`s with the structure, types and shardings to
             return. Without one, the tree comes back as dicts and lists, sharded as it was if this job has
             those devices.
@@ -114,7 +115,7 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
         path: as for `load`.
 
     Returns:
-        The checkpoint, with its state's metadata read.
+        The checkpoint, with its state's metadata read if it has one state.
 
     Raises:
         UsageError: there is no checkpoint at `path`.
@@ -124,7 +125,8 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
         location = find(path)
         with naming_damage(location):
             stored = open_folder(location)
-            stored.leaves  # noqa: B018
+            if state_among(stored.trees):
+                stored.leaves  # noqa: B018
             return stored
     except OSError as error:
         raise errors.explain(error) from error

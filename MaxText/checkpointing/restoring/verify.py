@@ -21,6 +21,7 @@ from ..format.checkpoint import Checkpoint, ChunkId
 from ..format.native import NativeCheckpoint
 from ..format.ocdbt_reader import OcdbtIndex
 from ..format.range_reader import Span, Wanted, fetch, read_small_file
+from ..format.safetensors import SafetensorsCheckpoint
 from ..format.stock.checkpoint import StockCheckpoint
 from ..format.stock.tree import AbsentChunkError
 
@@ -129,6 +130,8 @@ class Verification:
 
     def _file_of_chunk(self, leaf: Leaf, index: Index) -> str | None:
         stored = self._stored.reader_of(leaf.item)
+        if isinstance(stored, SafetensorsCheckpoint):  # whose errors name the file
+            return None
         if isinstance(stored, NativeCheckpoint) and stored.manifest.format_version > 1:
             try:
                 (entry,) = stored.locate([(leaf, index)])

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a step, its items, or a run for its newest step")
+    parser.add_argument(
+        "source", metavar="SRC", help="a step, its items, a run for its newest step, or safetensors"
+    )
     parser.add_argument("--params-only", action="store_true", help="leave out all but the parameters")
     add_output_arguments(parser)
 
@@ -28,6 +30,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=("bfloat16", "float16", "float32"), help="the type for arrays of floats"
     )
+    parser.add_argument("--item", metavar="NAME", help="take only this one of a step's trees")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -35,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from ....convert.copying import plan_copy
 
     out = locate(args.out)
-    rewrite = plan_copy(args.source, out, args.params_only, args.dtype)
+    rewrite = plan_copy(args.source, out, args.params_only, args.dtype, args.item)
     return write(rewrite, out, f"Copied {rewrite.model.location} to {out}", args.json)
 
 

@@ -1,6 +1,6 @@
 """Compares two steps: their configs, their trees, and every value that both hold.
 
-Exit status 0 if the states are the same bit for bit, whatever their configs and meshes, and whether or not
+Exit status 0 if all trees are the same bit for bit, whatever their configs and meshes, and whether or not
 their layers are scanned; else 1.
 """
 
@@ -24,7 +24,7 @@ _ABSENT = "(absent)"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in "ab":
         parser.add_argument(
-            name, metavar=name.upper(), help="a step, its items, or a run for its newest step"
+            name, metavar=name.upper(), help="a step, its items, a run for its newest step, or safetensors"
         )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -32,12 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ....checkpointing import open_checkpoint
 
-    a, b = _Side(open_checkpoint(args.a)), _Side(open_checkpoint(args.b))
+    first, second = open_checkpoint(args.a), open_checkpoint(args.b)
+    a, b = _Side(first, second), _Side(second, first)
+    b.spell_like(a)
     a.stack_like(b)
     b.stack_like(a)
     in_a, in_b = a.leaves, b.leaves
     structure = _changes(*({path: leaf.type_name for path, leaf in side.items()} for side in (in_a, in_b)))
-    shared = [leaf for path, leaf in in_a.items() if path in in_b and _comparable(leaf, in_b[path])]
+    shared = [path for path, leaf in in_a.items() if path in in_b and _comparable(leaf, in_b[path])]
     values = _changed_values(a, b, shared)
     configs = [side.stored.manifest and side.stored.manifest.config for side in (a, b)]
     report = {
@@ -58,11 +60,30 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _Side:
-    def __init__(self, stored: Checkpoint) -> None:
-        self.stored = stored
-        self.leaves = {leaf.path: leaf for leaf in stored.leaves.values() if leaf.kind != "empty"}
+    def __init__(self, stored: Checkpoint, other: Checkpoint) -> None:
+        """The states are compared whatever their names, unless the other has this one's as a further tree."""
+        from ....checkpointing.format.checkpoint import state_among
+        from ...values import all_leaves
+
+        state = state_among(stored.trees)
+        self._state = None if state in other.trees and state != state_among(other.trees) else state
+        self.stored, self.leaves = stored, all_leaves(stored, self._state)
         self.layers: dict[str, list[Leaf]] = {}
         """For each of `leaves` that is not stored, the layers that it is a stack of."""
+
+    def _name_of(self, leaf: Leaf) -> tuple[str | None, str]:
+        return None if leaf.item == self._state else leaf.item, leaf.name
+
+    def spell_like(self, other: _Side) -> None:
+        """As in a load, a leaf is known by its dotted name: safetensors' key `a.b` is the path `a/b`."""
+        paths = {other._name_of(leaf): path for path, leaf in other.leaves.items()}
+
+        def spelling(path: str, leaf: Leaf) -> str:
+            """Another leaf keeps out of the way of those that have a twin."""
+            own = f"{leaf.item}:{leaf.name}" if path in other.leaves else path
+            return paths.get(self._name_of(leaf), own)
+
+        self.leaves = {spelling(path, leaf): leaf for path, leaf in self.leaves.items()}
 
     def stack_like(self, other: _Side) -> None:
         """Where the other has `layers` and this has `layers_0`, `layers_1` and so on, joins those."""
@@ -73,21 +94,22 @@ class _Side:
                 continue
             at = stack.keys.index("layers")
             keys = ((*stack.keys[:at], f"layers_{n}", *stack.keys[at + 1 :]) for n in itertools.count())
-            paths = itertools.takewhile(self.leaves.__contains__, ("/".join(map(str, x)) for x in keys))
+            candidates = (path.removesuffix(stack.path) + "/".join(map(str, x)) for x in keys)
+            paths = list(itertools.takewhile(self.leaves.__contains__, candidates))
             layers = [self.leaves[each] for each in paths]
             if (
                 len({layer.type_name for layer in layers}) == 1
                 and len(shape := layers[0].shape) >= LAYER_AXIS
             ):
                 stacked = (*shape[:LAYER_AXIS], len(layers), *shape[LAYER_AXIS:])
-                for layer in layers:
-                    del self.leaves[layer.path]
+                for each in paths:
+                    del self.leaves[each]
                 self.leaves[path] = dataclasses.replace(layers[0], keys=stack.keys, shape=stacked)
                 self.layers[path] = layers
 
 
 def _comparable(one: Leaf, other: Leaf) -> bool:
-    return (one.name, one.shape, one.has_chunks) == (other.name, other.shape, other.has_chunks)
+    return (one.shape, one.has_chunks) == (other.shape, other.has_chunks)
 
 
 def _changes(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -99,22 +121,23 @@ def _changes(a: dict[str, Any], b: dict[str, Any]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _changed_values(a: _Side, b: _Side, shared: list[Leaf]) -> dict[str, dict[str, Any]]:
+def _changed_values(a: _Side, b: _Side, shared: list[str]) -> dict[str, dict[str, Any]]:
     from ... import values
 
+    arrays = {a.leaves[path]: path for path in shared if a.leaves[path].has_chunks}
+
     def compare(leaf: Leaf) -> values.Difference:
-        twin = b.leaves[leaf.path]
-        if leaf.path in b.layers:
-            return values.difference(values.aligned_layers(a.stored, leaf, b.stored, b.layers[leaf.path]))
-        if leaf.path in a.layers:
-            pairs = values.aligned_layers(b.stored, twin, a.stored, a.layers[leaf.path])
+        twin = b.leaves[path := arrays[leaf]]
+        if path in b.layers:
+            return values.difference(values.aligned_layers(a.stored, leaf, b.stored, b.layers[path]))
+        if path in a.layers:
+            pairs = values.aligned_layers(b.stored, twin, a.stored, a.layers[path])
             return values.difference((own, other) for other, own in pairs)
         return values.difference(values.aligned(a.stored, leaf, b.stored, twin))
 
-    arrays = [leaf for leaf in shared if leaf.has_chunks]
-    found = values.measure_all(arrays, compare, "Comparing")
-    texts = _changes(*({leaf.path: side.leaves[leaf.path].text for leaf in shared} for side in (a, b)))
-    return {leaf.path: vars(each) for leaf, each in zip(arrays, found, strict=True) if each.differing} | texts
+    found = values.measure_all(list(arrays), compare, "Comparing")
+    texts = _changes(*({path: side.leaves[path].text for path in shared} for side in (a, b)))
+    return {path: vars(x) for path, x in zip(arrays.values(), found, strict=True) if x.differing} | texts
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

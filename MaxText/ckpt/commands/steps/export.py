@@ -26,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="MiB in a weights file, which is built in memory (64, or the largest tensor's size if more)",
     )
+    parser.add_argument("--item", metavar="NAME", help="the one of a step's trees that holds the parameters")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     from ....convert.exporting import Export
 
-    job = Export(args.step, args.out, args.flags)
+    job = Export(args.step, args.out, args.flags, args.item)
     with progress_bar("Exporting", job.nbytes) as bar:
         job.run(args.file_mib * 2**20, bar.update)
     if args.json:

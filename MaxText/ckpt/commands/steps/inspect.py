@@ -1,4 +1,4 @@
-"""Shows a step: its tree, mesh, config and data position. Arrays are read only for --stats.
+"""Shows a step: its trees, mesh, config and data position. Arrays are read only for --stats.
 
 maxtext-ckpt inspect runs/demo/checkpoints/400
 maxtext-ckpt inspect runs/demo --stats 'params/*/mlp/*'
@@ -30,7 +30,9 @@ _WIDTH = 110
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("step", metavar="STEP", help="a step, its items, or a run for its newest step")
+    parser.add_argument(
+        "step", metavar="STEP", help="a step, its items, a run for its newest step, or safetensors"
+    )
     parser.add_argument(
         "--stats",
         metavar="LEAF",
@@ -42,12 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ....checkpointing import open_checkpoint
+    from ....checkpointing.format.checkpoint import state_among
+    from ...values import all_leaves
 
     stored = open_checkpoint(args.step)
+    leaves = all_leaves(stored, state_among(stored.trees))
     if args.stats is None:
-        report, lines = _describe(stored), _description_lines
+        report, lines = _describe(stored, leaves), _description_lines
     else:
-        report, lines = _measure(stored, args.stats or ["*"]), _statistics_lines
+        report, lines = _measure(stored, leaves, args.stats or ["*"]), _statistics_lines
     if args.json:
         print_json({"path": stored.location, "step": stored.step, **report})
     else:
@@ -55,18 +60,19 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(stored: Checkpoint) -> dict[str, Any]:
+def _describe(stored: Checkpoint, leaves: dict[str, Leaf]) -> dict[str, Any]:
     return {
         "foreign": stored.manifest is None,
         **{field: getattr(stored.manifest, field, None) for field in _FROM_MANIFEST},
         "data_position": _data_position(stored),
-        "leaves": [_describe_leaf(leaf) for leaf in stored.leaves.values() if leaf.kind != "empty"],
+        "leaves": [_describe_leaf(path, leaf) for path, leaf in leaves.items()],
     }
 
 
-def _describe_leaf(leaf: Leaf) -> dict[str, Any]:
+def _describe_leaf(path: str, leaf: Leaf) -> dict[str, Any]:
     return {
-        "path": leaf.path,
+        "path": path,
+        "item": leaf.item,
         "type": leaf.type_name,
         "shape": leaf.shape,
         "dtype": leaf.dtype,
@@ -88,7 +94,7 @@ def _data_position(stored: Checkpoint) -> dict[str, Any] | None:
 
 def _description_lines(report: dict[str, Any]) -> Iterator[str]:
     if report["foreign"]:
-        yield "Written by Orbax or MaxText: it has no config and no checksums."
+        yield "Written by another program: it has no config and no checksums."
     else:
         resumed = "" if report["resumed_from"] is None else f", resumed from step {report['resumed_from']}"
         facts = {
@@ -140,21 +146,24 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def _measure(stored: Checkpoint, patterns: list[str]) -> dict[str, Any]:
+def _measure(stored: Checkpoint, leaves: dict[str, Leaf], patterns: list[str]) -> dict[str, Any]:
+    from ....checkpointing.arrays.tree import dotted
     from ... import values
 
-    def matches(leaf: Leaf, pattern: str) -> bool:
-        below = f"{leaf.path}/".startswith(f"{pattern.rstrip('/')}/")
-        return leaf.has_chunks and (below or leaf.name == pattern or fnmatch.fnmatchcase(leaf.path, pattern))
+    def matches(path: str, pattern: str) -> bool:
+        name, pattern = dotted(path), dotted(pattern.rstrip("/"))
+        return f"{name}.".startswith(f"{pattern}.") or fnmatch.fnmatchcase(name, pattern)
 
+    arrays = [path for path, leaf in leaves.items() if leaf.has_chunks]
     for pattern in patterns:
-        if not any(matches(leaf, pattern) for leaf in stored.leaves.values()):
+        if not any(matches(path, pattern) for path in arrays):
             raise UsageError(
                 f"No array in {stored.location} matches {pattern!r}. Without --stats, all are listed."
             )
-    leaves = [leaf for leaf in stored.leaves.values() if any(matches(leaf, pattern) for pattern in patterns)]
-    found = values.measure_all(leaves, functools.partial(values.statistics, stored), "Reading")
-    return {"statistics": {leaf.path: vars(each) for leaf, each in zip(leaves, found, strict=True)}}
+    paths = [path for path in arrays if any(matches(path, pattern) for pattern in patterns)]
+    measure = functools.partial(values.statistics, stored)
+    found = values.measure_all([leaves[path] for path in paths], measure, "Reading")
+    return {"statistics": {path: vars(each) for path, each in zip(paths, found, strict=True)}}
 
 
 def _statistics_lines(report: dict[str, Any]) -> Iterator[str]:

@@ -51,7 +51,7 @@ def _verify(step: Location) -> dict[str, Any]:
         damage = verification.run(bar.update)
     state = "doubtful" if all(isinstance(found, Doubt) for found in damage) else "damaged"
     state = state if damage else "good"
-    if damage and (not (names := step.children()) or listing.is_unfinished(step, names)):
+    if damage and (not ((names := step.children()) or step.is_file()) or listing.is_unfinished(step, names)):
         state, damage = "deleted", []  # by the retention of a job that is running
     return {
         "path": step,
