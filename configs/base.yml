@@ -118,7 +118,8 @@ hardware: auto
 num_slices: None
 # The mesh inside a slice; the product is its device count. One axis may be -1, and takes what is left.
 # data splits the batch, fsdp the batch and the state, tensor the heads, the MLP and the vocabulary.
-ici_data_parallelism: 1
+# None: 1, unless fsdp is -1 and cannot take what is left and still divide base_emb_dim. Then data takes the rest.
+ici_data_parallelism: None
 ici_fsdp_parallelism: -1
 ici_tensor_parallelism: 1
 # The mesh across slices; the product is num_slices. One axis may be -1.
@@ -173,7 +174,7 @@ max_target_length: 128
 # Rows for each device in a microbatch. It may be a fraction, if the total is whole.
 per_device_batch_size: 4
 # Rows in a step, over all devices and microbatches. It wins over per_device_batch_size. None: what that
-# makes at the first launch, also when the run comes back on another number of devices.
+# makes at the first launch, also on another number of devices later. Rows without weight fill the devices up.
 global_batch_size: None
 # Logical streams that the rows come from. None: the global batch of the first launch. It is stored with the
 # run, and a later global batch must divide it or be a multiple of it.

@@ -7,6 +7,7 @@ import jax
 from ..checkpointing.saving.off_device import DEVICE_HEADROOM
 from ..pyconfig import Config
 from ..runtime.errors import UsageError
+from ..runtime.job.mesh import name_axes
 from .programs import TRAINING, Meshes, device_bytes, programs
 from .targets import Target
 
@@ -26,8 +27,7 @@ def check(config: Config, target: Target, compiling: bool) -> bool:
     if not compiling and target.chip.platform == "cuda":  # Even to lower cuDNN's attention takes cuDNN.
         config = dataclasses.replace(config, attention="dot_product")
     meshes = Meshes.to_compile(config, target) if compiling else Meshes.to_lower(config, target)
-    axes = ", ".join(f"{axis}={size}" for axis, size in meshes.training.shape.items())
-    print(f"  {'compiled' if compiling else 'lowered only'}; mesh {axes}", flush=True)
+    print(f"  {'compiled' if compiling else 'lowered only'}; mesh {name_axes(meshes.training)}", flush=True)
 
     def report(name: str, nbytes: float, note: str = "", share: float = 1) -> bool:
         limit = share * target.nbytes

@@ -47,7 +47,7 @@ class Meshes(NamedTuple):
                 "Lowering for absent hardware needs jax 0.10.1. `make compile-check` has its own."
             )
         count, slices = target.slices * target.chips, config.num_slices or target.slices
-        ici, dcn = axis_sizes(*parallelism(config), count // slices, slices)
+        ici, dcn = axis_sizes(*parallelism(config), count // slices, slices, config.base_emb_dim)
         chip = AbstractDevice(target.chip.kind, target.chip.cores, target.chip.platform)
 
         def mesh(sizes: tuple[int, ...], axes: tuple[str, ...]) -> AbstractMesh:

@@ -56,6 +56,8 @@ class Options:
     allow_fresh: bool = False
     former_recipe: Callable[[], Recipe] | None = None
     """The same files as earlier releases read them, where that differs: they took any a.txt for text."""
+    padding: int = 0
+    """Rows without weight that follow the global batch, so that the sharding divides it."""
 
 
 class Batches(Feed):
@@ -69,7 +71,7 @@ class Batches(Feed):
         options: Options,
     ) -> None:
         schedule = Schedule(options.streams or options.global_batch, options.global_batch)
-        super().__init__(sharding, schedule, options.prefetch)
+        super().__init__(sharding, schedule, options.prefetch, options.padding)
         self._options, self._hosts_agree = options, False
         beginning = position.beginning(recipe, schedule, self._rows)
         self._afresh = (recipe, position.Fingerprint.of(recipe, settings), beginning)
@@ -84,9 +86,8 @@ class Batches(Feed):
             before, rows = self._position, self._take()
             arrays = {name: self._to_devices(rows[:, i]) for i, name in enumerate(FIELDS)}
             arrays["targets_segmentation"] = arrays["inputs_segmentation"]
-            batch = Batch(
-                arrays, _summarizer(self._sharding.mesh)(arrays), (self._recipe, before, self._position)
-            )
+            summary = _summarizer(self._sharding.mesh, self._global_batch)(arrays)
+            batch = Batch(arrays, summary, (self._recipe, before, self._position))
             has_tokens = rows[:, FIELDS.index("inputs_segmentation")].any()  # spares a wait for the devices
             if self._recipe.epochs is None or has_tokens or batch.tokens:
                 return batch
@@ -164,14 +165,19 @@ def _scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _summarize(arrays: dict[str, jax.Array]) -> jax.Array:
-    """Two 32-bit hashes and the count of targets. Integer sums are exact in any order, so on any mesh."""
+def _summarize(rows: int, arrays: dict[str, jax.Array]) -> jax.Array:
+    """Two 32-bit hashes of the first `rows` rows, and the count of targets.
+
+    Integer sums are exact in any order, so on any mesh.
+    """
     inputs, targets = (arrays[name].astype(jnp.uint32) for name in ("inputs", "targets"))
     place = jnp.arange(inputs.size, dtype=jnp.uint32).reshape(inputs.shape)
     hashes = [_scramble(_scramble(_scramble(2 * place + salt) + inputs) + targets) for salt in (1, 2)]
-    return jnp.stack([x.sum(dtype=jnp.uint32) for x in (*hashes, arrays["targets_segmentation"] != 0)])
+    terms, is_real = (*hashes, arrays["targets_segmentation"] != 0), jnp.arange(len(inputs))[:, None] < rows
+    return jnp.stack([x.sum(dtype=jnp.uint32, where=is_real) for x in terms])
 
 
 @functools.cache
-def _summarizer(mesh: Any) -> Any:
-    return jax.jit(_summarize, out_shardings=jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()))
+def _summarizer(mesh: Any, rows: int) -> Any:
+    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.jit(functools.partial(_summarize, rows), out_shardings=everywhere)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -27,6 +28,7 @@ def train_batches(config: Config, sharding: jax.sharding.NamedSharding) -> Batch
         config.grain_worker_count,
         config.grain_prefetch_batches,
         config.allow_fresh_data,
+        padding=_padding(config, sharding),
     )
     for source in recipe.sources:
         if recipe.epochs != 1 and len(source) < options.global_batch:
@@ -41,6 +43,12 @@ def train_batches(config: Config, sharding: jax.sharding.NamedSharding) -> Batch
             options, former_recipe=lambda: read_recipe(config, "grain_train_files", detection.BY_NAME)[0]
         )
     return Batches(recipe, settings, sharding, options)
+
+
+def _padding(config: Config, sharding: jax.sharding.NamedSharding) -> int:
+    axes = jax.tree.leaves(tuple(sharding.spec)[:1])
+    ways, devices = math.prod(sharding.mesh.shape[axis] for axis in axes), jax.device_count()
+    return config.padded_batch(devices, ways) - config.global_batch(devices)
 
 
 def _was_read_as_text(source: Source) -> bool:
@@ -58,7 +66,8 @@ def eval_batches(
     recipe, settings = read_recipe(config, "grain_eval_files")
     if like is not None and like.marks:
         recipe = recipe.with_marks(like.marks)
-    options = Options(config.global_batch(jax.device_count()), prefetch=config.grain_prefetch_batches)
+    rows = config.global_batch(jax.device_count())
+    options = Options(rows, prefetch=config.grain_prefetch_batches, padding=_padding(config, sharding))
     return Batches(dataclasses.replace(recipe, seed=None, epochs=1), settings, sharding, options)
 
 

@@ -28,9 +28,9 @@ def array_sharding(mesh: Mesh, dimensions: Sequence[str], shape: Sequence[int]) 
     return NamedSharding(mesh, PartitionSpec(*axes))
 
 
-def batch_sharding(mesh: Mesh, rows: int) -> NamedSharding:
-    """Rows over data x fsdp, or over as much of it as divides them: any batch runs on any mesh."""
-    return array_sharding(mesh, ["batch"], [rows])
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    """Rows over data x fsdp. A batch is padded until that divides it."""
+    return NamedSharding(mesh, PartitionSpec(_RULES["batch"]))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -31,10 +31,8 @@ METRICS = tuple(
 
 
 def abstract_batch(config: Config, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
-    rows = config.global_batch(mesh.size)
-    tokens = jax.ShapeDtypeStruct(
-        (rows, config.max_target_length), jnp.int32, sharding=batch_sharding(mesh, rows)
-    )
+    rows = config.padded_batch(mesh.size, ways=mesh.size // mesh.shape["tensor"])
+    tokens = jax.ShapeDtypeStruct((rows, config.max_target_length), jnp.int32, sharding=batch_sharding(mesh))
     names = ("inputs", "targets", "inputs_position", "inputs_segmentation", "targets_segmentation")
     return dict.fromkeys(names, tokens)
 

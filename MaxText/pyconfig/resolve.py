@@ -17,6 +17,8 @@ Contradiction = tuple[str, list[str]]
 
 def resolve(settings: Settings) -> Config:
     config = Config(**{key: value_of(setting) for key, setting in settings.items()})
+    if settings["ici_data_parallelism"].is_default:  # Google's base.yml says 1, which nobody has chosen.
+        config = dataclasses.replace(config, ici_data_parallelism=None)
     contradictions = (
         *_checkpoint_contradictions(config),
         *_mesh_contradictions(config),

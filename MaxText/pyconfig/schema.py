@@ -79,7 +79,7 @@ class Config:
     # Hardware and mesh
     hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"]
     num_slices: CountOrAuto | None
-    ici_data_parallelism: CountOrAuto
+    ici_data_parallelism: CountOrAuto | None
     ici_fsdp_parallelism: CountOrAuto
     ici_tensor_parallelism: CountOrAuto
     dcn_data_parallelism: CountOrAuto
@@ -173,6 +173,11 @@ class Config:
                 f"{rows:g} rows. Choose a size that makes a whole number, or set global_batch_size."
             )
         return round(rows) * self.gradient_accumulation_steps
+
+    def padded_batch(self, num_devices: int, ways: int) -> int:
+        """`global_batch`, with the rows of padding that let each microbatch be split `ways` ways."""
+        unit = ways * self.gradient_accumulation_steps
+        return math.ceil(self.global_batch(num_devices) / unit) * unit
 
     def to_dict(self) -> dict[str, Any]:
         """Every flag's value, ready for JSON and without secrets."""

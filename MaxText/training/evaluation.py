@@ -31,7 +31,7 @@ class Evaluator:
         like: data.Batches | None = None,
     ) -> None:
         self._watchdog = watchdog
-        sharding = model.batch_sharding(mesh, config.global_batch(mesh.size))
+        sharding = model.batch_sharding(mesh)
         self._batches = functools.partial(data.eval_batches, config, sharding, like)
         self._most = config.eval_steps if config.eval_steps > 0 else None
         self._step = model.make_eval_step(config, mesh)
@@ -85,7 +85,10 @@ def scores(config: Config, values: Mapping[str, float]) -> dict[str, float | Non
 
 
 def evaluate_checkpoint(
-    settings: pyconfig.Settings, mesh: jax.sharding.Mesh, watchdog: checkpointing.Watchdog, channel: Channel
+    settings: pyconfig.Settings,
+    mesh_of: Callable[[Config], jax.sharding.Mesh],
+    watchdog: checkpointing.Watchdog,
+    channel: Channel,
 ) -> int:
     """What `eval_only` does. It reads the parameters alone, and never claims the run's folder."""
     given = resolve(settings)
@@ -94,7 +97,8 @@ def evaluate_checkpoint(
         f"looking for {path}",
         lambda _: vars(Basis.of(checkpointing.open_checkpoint(path), "load_parameters_path")),
     )
-    config = Start(settings, Basis(**basis), mesh).config
+    start = Start(settings, Basis(**basis), mesh_of)
+    config, mesh = start.config, start.mesh
     params = checkpointing.load(
         path,
         {"params": model.abstract_params(config, mesh)},

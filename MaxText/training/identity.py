@@ -43,7 +43,6 @@ class Basis:
     use: Use
     name: str
     flags: dict[str, Any]
-    devices: int | None
 
     @classmethod
     def of(cls, stored: checkpointing.Checkpoint, use: Use) -> Self:
@@ -52,7 +51,7 @@ class Basis:
         # Formats 1 and 2 stored the global batch only if the user had set it.
         if devices and not flags.get(_BATCH) and flags.keys() >= {_BATCH, *_BATCH_FACTORS}:
             flags[_BATCH] = round(_rows(flags, devices))
-        return cls(use, str(stored.location), flags, devices)
+        return cls(use, str(stored.location), flags)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +63,8 @@ class Settled:
     """Why this launch may not start from that checkpoint."""
 
 
-def settle(settings: Settings, basis: Basis | None, devices: int, batch_ways: int) -> Settled:
-    """The config of a launch on `devices` devices, which split a batch's rows `batch_ways` ways."""
+def settle(settings: Settings, basis: Basis | None, devices: int) -> Settled:
+    """The config of a launch on `devices` devices."""
     own = resolve(settings)
     inherited = _inherited(settings, basis) if basis else {}
     config = resolve(settings | inherited)
@@ -82,7 +81,7 @@ def settle(settings: Settings, basis: Basis | None, devices: int, batch_ways: in
         rows = config.global_batch(devices)
     elif basis and not math.isclose(rows, _rows(config.to_dict(), devices)):
         taken.append(f"{_BATCH}={rows}")
-        problems += _batch_problems(config, basis, devices, batch_ways)
+        problems += _batch_problems(config, basis, devices)
     return Settled(dataclasses.replace(config, global_batch_size=rows), taken, problems)
 
 
@@ -132,7 +131,7 @@ def _kept_batch(config: Config, basis: Basis | None, devices: int) -> int | None
     return None if is_resized else rows
 
 
-def _batch_problems(config: Config, basis: Basis, devices: int, batch_ways: int) -> Iterator[str]:
+def _batch_problems(config: Config, basis: Basis, devices: int) -> Iterator[str]:
     """For a stored batch that is not what the flags make on these devices."""
     rows = basis.flags[_BATCH]
     if _has_new_factors(config, basis):
@@ -140,11 +139,6 @@ def _batch_problems(config: Config, basis: Basis, devices: int, batch_ways: int)
         yield (
             f"Its global batch is {rows} rows, but on {devices} device(s) {factors} make "
             f"{_rows(config.to_dict(), devices):g}. Set {_BATCH} to the size that you mean."
-        )
-    elif rows % batch_ways and devices != basis.devices:
-        yield (
-            f"Its global batch of {rows} rows cannot be split {batch_ways} ways. Use a number of devices "
-            f"that divides it, or set {_BATCH}={rows} to go on with some devices repeating others' work."
         )
 
 

@@ -13,7 +13,7 @@ from ..runtime.errors import CheckpointError
 from ..runtime.job import launcher, preemption
 from ..runtime.job.agreement import Channel
 from ..runtime.job.distributed import compile_alike
-from ..runtime.job.mesh import create_mesh
+from ..runtime.job.mesh import create_mesh, name_axes
 from ..runtime.log import log_to_console, logger
 from ..runtime.storage import locate
 from . import compilation_cache, evaluation
@@ -74,7 +74,7 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
             channel = Channel(config.checkpoint_timeout_seconds)
             compilation_cache.set_up(config.jax_cache_dir, jax.default_backend(), channel)
             if config.eval_only:
-                status = evaluation.evaluate_checkpoint(settings, mesh_of(config), watch, channel)
+                status = evaluation.evaluate_checkpoint(settings, mesh_of, watch, channel)
             else:
                 status = set_up_and_train(settings, train, watch, channel, always_closed, outer)
             watch.begin("the end of the job", seconds=4 * config.checkpoint_timeout_seconds)
@@ -95,10 +95,10 @@ def _join(config: pyconfig.Config) -> None:
 
 
 def mesh_of(config: pyconfig.Config, devices: Sequence[Any] | None = None) -> jax.sharding.Mesh:
-    return create_mesh(*parallelism(config), config.num_slices, devices)
+    return create_mesh(*parallelism(config), config.num_slices, devices, config.base_emb_dim)
 
 
-def parallelism(config: pyconfig.Config) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+def parallelism(config: pyconfig.Config) -> tuple[tuple[int | None, int, int], tuple[int, int, int]]:
     """The mesh's sizes inside a slice, and across slices."""
     ici = (config.ici_data_parallelism, config.ici_fsdp_parallelism, config.ici_tensor_parallelism)
     dcn = (config.dcn_data_parallelism, config.dcn_fsdp_parallelism, config.dcn_tensor_parallelism)
@@ -116,9 +116,9 @@ def set_up_and_train(
     """Whatever can refuse the config comes first, so that a doomed launch never takes over the folder."""
     given = resolve(settings)
     evaluation.check_ranking(given)
-    mesh = mesh_of(given)
-    start = Start(settings, expected_basis(given, channel), mesh)
+    start = Start(settings, expected_basis(given, channel), mesh_of)
     while True:
+        mesh = start.mesh
         job = Job(
             start.config, start, mesh, *_prepare(start.config, mesh, others), watchdog, channel, always_closed
         )
@@ -129,7 +129,7 @@ def set_up_and_train(
             job.metrics.abandon()
             raise
         except OtherBasis as other:
-            start = Start(settings, other.basis, mesh, is_final=True)
+            start = Start(settings, other.basis, mesh_of, is_final=True)
         job.manager.close("set up again, with its checkpoint's config")
         always_closed.close()
         job.batches.close()
@@ -144,19 +144,17 @@ def _prepare(
     checkpointing.validate_sharding(
         abstract, options, abstract["params"], ways=mesh.size // mesh.shape["data"]
     )
-    rows = config.global_batch(mesh.size)
-    sharding = model.batch_sharding(mesh, rows)
+    rows, sharding = config.global_batch(mesh.size), model.batch_sharding(mesh)
     batches = others.enter_context(data.train_batches(config, sharding))
     if config.eval_interval > 0:
         data.eval_batches(config, sharding).close()
 
-    axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
     logger.info(
         "Devices: %d %s in %d process(es); mesh %s.",
         mesh.size,
         jax.default_backend(),
         jax.process_count(),
-        axes,
+        name_axes(mesh),
     )
     count, trained = (
         sum(leaf.size for leaf in jax.tree.leaves(params))
@@ -164,6 +162,8 @@ def _prepare(
     )
     size = f"{count:,} parameters" + f", of which {trained:,} are trained" * (trained < count)
     logger.info("Model: %s; batches of %d x %d tokens.", size, rows, config.max_target_length)
+    if padding := len(model.abstract_batch(config, mesh)["inputs"]) - rows:
+        logger.info("To split evenly over this mesh, each batch gets %d more row(s) without weight.", padding)
     logger.info("Checkpoints: %s.", locate(config.checkpoint_dir) if config.enable_checkpointing else "off")
 
     if config.steps > config.learning_rate_schedule_steps and jax.process_index() == 0:

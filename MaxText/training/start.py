@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from .. import checkpointing, convert, model, pyconfig
+from ..pyconfig.resolve import resolve
 from ..runtime.errors import CheckpointError, MismatchError, listing
 from ..runtime.job.agreement import Channel
+from ..runtime.job.mesh import name_axes
 from ..runtime.log import logger
 from . import identity, origin
 from .identity import Basis, Use
@@ -45,7 +48,7 @@ def expected_basis(config: pyconfig.Config, channel: Channel) -> Basis | None:
 
 
 class Start:
-    """A launch's config, and its first state.
+    """A launch's config and mesh, and its first state.
 
     The first checkpoint that a restore opens decides the config. It is the expected one, unless it is in the
     local tier or the expected one is damaged. A fallback or a rollback to an older step keeps that config.
@@ -55,15 +58,23 @@ class Start:
         self,
         settings: pyconfig.Settings,
         basis: Basis | None,
-        mesh: jax.sharding.Mesh,
+        mesh_of: Callable[[pyconfig.Config], jax.sharding.Mesh],
         is_final: bool = False,
     ) -> None:
-        ways = mesh.size // mesh.shape["tensor"]
-        self._settle = functools.partial(identity.settle, settings, devices=mesh.size, batch_ways=ways)
+        given = resolve(settings)
+        plain = mesh_of(dataclasses.replace(given, ici_data_parallelism=given.ici_data_parallelism or 1))
+        self._settle = functools.partial(identity.settle, settings, devices=plain.size)
         settled = self._settle(basis)
         if basis and settled.taken:
             logger.info("Not set, and so taken from %s: %s.", basis.name, ", ".join(settled.taken))
-        self.config, self._mesh = settled.config, mesh
+        self.config, self.mesh = settled.config, mesh_of(settled.config)
+        if self.mesh.shape != plain.shape:
+            logger.info(
+                "fsdp=%d does not divide base_emb_dim=%d, so the nearest mesh that does is used: %s.",
+                plain.shape["fsdp"],
+                self.config.base_emb_dim,
+                name_axes(self.mesh),
+            )
         self.origin = Origin.named_by(self.config.to_dict())
         """Known to process 0, whose metadata a step keeps."""
         self._is_final, self._is_checked = is_final, False
@@ -106,13 +117,13 @@ class Start:
         if path := config.load_parameters_path:
             adapt = functools.partial(self._adapt, "load_parameters_path")
             params = load(path, {"params": abstract["params"]}, adapt=adapt)["params"]
-            return model.create_state(config, self._mesh, params), None
+            return model.create_state(config, self.mesh, params), None
         if not self._is_final and self._settle(None).config != config:
             raise OtherBasis(None)
         if config.enable_checkpointing:
             logger.info("There is no checkpoint yet; starting from step 0.")
         self._is_checked = True
-        return model.create_state(config, self._mesh, None), None
+        return model.create_state(config, self.mesh, None), None
 
     def _adapt(self, use: Use, stored: checkpointing.Checkpoint, template: Any) -> checkpointing.Adaptation:
         """A restore calls this before it claims the folder, so a refused launch stops no other job."""

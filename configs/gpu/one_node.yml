@@ -9,7 +9,6 @@ model_name: smollm2-135m
 # tokenizer_type and a tokenizer_path.
 grain_train_files: builtin:pydoc_train
 max_target_length: 1024
-# Not a size for each device, so that the batches stay the same on another number of GPUs, up to 32.
 global_batch_size: 32
 
 steps: 10_000

@@ -9,13 +9,11 @@ model_name: smollm2-135m
 # add a tokenizer_type and a tokenizer_path.
 grain_train_files: builtin:pydoc_train
 max_target_length: 1024
-# Not a size for each device, so that the batches stay the same on a slice of another size, up to 256 chips.
 global_batch_size: 256
 
 steps: 10_000
 learning_rate_schedule_steps: 10_000
 
-# This model is 576 = 64 x 9 wide. On more than 64 chips, set this to 64 and ici_data_parallelism to -1.
 ici_fsdp_parallelism: -1
 
 # A preemption notice saves too. This bounds what a crash can cost.

@@ -43,9 +43,11 @@ def test_a_dimension_that_an_axis_does_not_divide_stays_whole():
     assert params[f"{LAYERS}/mlp/wi_0/kernel"].sharding.spec == P("fsdp", None, "tensor")
 
 
-@pytest.mark.parametrize(("rows", "axes"), [(16, ("data", "fsdp")), (12, "fsdp"), (6, "data"), (3, None)])
-def test_a_batch_is_split_over_the_most_devices_that_divide_it(rows, axes):
-    assert model.batch_sharding(small.mesh(2, 4, 1), rows).spec == P(axes)
+@pytest.mark.parametrize(("rows", "microbatches", "each"), [(16, 1, 4), (13, 1, 4), (3, 1, 1), (10, 2, 4)])
+def test_a_batch_is_padded_until_each_device_has_its_own_rows_of_each_microbatch(rows, microbatches, each):
+    config = small.config(global_batch_size=rows, gradient_accumulation_steps=microbatches)
+    tokens = model.abstract_batch(config, small.mesh(2, 2, 2))["inputs"]
+    assert (len(tokens), tokens.sharding.shard_shape(tokens.shape)[0]) == (4 * each, each)
 
 
 def test_the_state_is_born_as_its_template_says():

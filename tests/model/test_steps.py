@@ -28,7 +28,7 @@ def train(shape, steps=4, batch=None, **changes):
     """The final state, and each metric's values step by step."""
     config, mesh = small.config(**changes), small.mesh(*shape)
     state, history = fresh_state(config, mesh), []
-    batch = jax.device_put(batch or small.batch(), model.batch_sharding(mesh, 8))
+    batch = jax.device_put(batch or small.batch(), model.batch_sharding(mesh))
     for _ in range(steps):
         state, metrics = make_train_step(config, mesh)(state, batch)
         assert all(value.is_fully_replicated for value in metrics.values())
@@ -106,7 +106,7 @@ def test_a_batch_of_padding_has_no_loss_and_leaves_the_state_finite():
 def test_the_old_state_is_donated():
     config, mesh = small.config(), small.mesh(*ONE_DEVICE)
     state, _ = train(ONE_DEVICE, steps=1)
-    make_train_step(config, mesh)(state, jax.device_put(small.batch(), model.batch_sharding(mesh, 8)))
+    make_train_step(config, mesh)(state, jax.device_put(small.batch(), model.batch_sharding(mesh)))
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
 
 
@@ -119,7 +119,7 @@ def test_bfloat16_weights_learn_and_stay_bfloat16():
 
 def test_evaluation_sums_the_loss_that_training_averages():
     config, mesh = small.config(gradient_accumulation_steps=2), small.mesh(2, 2, 2)
-    batch = jax.device_put(small.batch(), model.batch_sharding(mesh, 8))
+    batch = jax.device_put(small.batch(), model.batch_sharding(mesh))
     loss_sum, weight = model.make_eval_step(config, mesh)(fresh_state(config, mesh)["params"], batch)
     assert weight == TOKENS_IN_BATCH
     assert float(loss_sum) / TOKENS_IN_BATCH == pytest.approx(train(ONE_DEVICE)[1]["loss"][0], abs=1e-5)

@@ -32,6 +32,24 @@ def test_two_slices_resume_exactly_in_every_mode_and_then_on_two_processes_and_o
     assert_close(run.history(), reference.history()[1:])
 
 
+def test_eight_rows_go_from_four_devices_to_three_and_to_five(tmp_path):
+    """On five devices, the last process holds nothing but padding."""
+    flags = {"global_batch_size": None, "per_device_batch_size": 2, "base_emb_dim": 16, "eval_interval": 2}
+    flags |= {"grain_eval_files": "builtin:pydoc_eval", "eval_steps": 1}
+    whole, run = Run(tmp_path / "whole", **flags), Run(tmp_path / "moved", **flags)
+    whole.train(devices=4, steps=9, checkpoint_period=2)
+    shutil.copytree(f"{whole.checkpoints}/2", f"{run.checkpoints}/2")
+    log = run.train(devices=3, steps=5)
+    assert "the nearest mesh that does is used: data=3, fsdp=1, tensor=1" in log
+    assert "1 more row(s) without weight" in log
+    run.train(processes=5, steps=8)
+    run.train(steps=9)
+    assert_close(run.history(), whole.history()[3:])
+    for key in ("learning/total_weights", "learning/grad_norm", "eval/avg_loss"):
+        found, expected = ([x[key] for x in each.lines() if key in x] for each in (run, whole))
+        assert found == pytest.approx(expected[-len(found) :], rel=1e-4)
+
+
 def test_sigterm_to_one_saves_on_all_and_a_kill_with_a_lost_disk_loses_at_most_two_steps(reference, tmp_path):
     tier = {"enable_emergency_checkpoint": True, "local_checkpoint_period": 1}
     run = Run(

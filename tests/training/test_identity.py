@@ -50,14 +50,13 @@ def test_the_global_batch_stays_on_other_devices(train, is_old):
     run = train(steps=2, devices=8, global_batch_size=None, per_device_batch_size=2)
     if is_old:
         as_formats_1_and_2_stored_it(run)
-    assert "cannot be split 3 ways" in refusal(train(devices=3, global_batch_size=None))
     assert "make 4. Set global_batch_size" in refusal(
         train(devices=4, global_batch_size=None, per_device_batch_size=1)
     )
     for steps, flags, rows in [
         (3, {"devices": 2}, 16),
-        (4, {"devices": 3, "global_batch_size": 16}, 16),
-        (5, {"devices": 3}, 16),
+        (4, {"devices": 3}, 16),
+        (5, {"devices": 5, "global_batch_size": 16}, 16),
         (6, {"devices": 4, "per_device_batch_size": 4}, 16),
         (7, {"devices": 4, "per_device_batch_size": 8}, 32),
     ]:

@@ -1,5 +1,6 @@
 """What the trainer makes of its flags before the first step."""
 
+import jax
 import pytest
 
 from MaxText import pyconfig
@@ -28,6 +29,28 @@ def config(*overrides):
 )
 def test_the_mesh_follows_its_flags(overrides, shape):
     assert mesh_of(config(*overrides.split())).devices.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("devices", "overrides", "shape"),
+    [
+        (3, "", (3, 1, 1)),
+        (6, "", (3, 2, 1)),
+        (6, "base_emb_dim=96", (1, 6, 1)),
+        (6, "ici_fsdp_parallelism=-1 ici_tensor_parallelism=2", (3, 1, 2)),
+        (8, "base_emb_dim=12 num_slices=2 dcn_data_parallelism=1 dcn_fsdp_parallelism=2", (2, 4, 1)),
+        (6, "ici_data_parallelism=1", (1, 6, 1)),
+        (6, "ici_fsdp_parallelism=6", (1, 6, 1)),
+    ],
+)
+def test_open_axes_make_the_nearest_mesh_that_divides_the_model_and_others_stay(devices, overrides, shape):
+    assert mesh_of(config(*overrides.split()), jax.devices()[:devices]).devices.shape == shape
+
+
+@pytest.mark.parametrize("flag", ["ici_data_parallelism", "ici_fsdp_parallelism", "ici_tensor_parallelism"])
+def test_parallelism_that_is_set_and_does_not_fit_the_devices_is_refused(train, flag):
+    error = train(devices=5, **{flag: 2}).error
+    assert (error.exit_status, f"{flag}=2" in str(error)) == (2, True)
 
 
 def test_the_compilation_cache_can_lie_with_the_checkpoints():

@@ -29,18 +29,22 @@ class Feed(abc.ABC):
     _position: Position
     """After the last batch that was handed out, however far the prefetcher has run ahead."""
 
-    def __init__(self, sharding: NamedSharding, schedule: Schedule, prefetch: int) -> None:
+    def __init__(self, sharding: NamedSharding, schedule: Schedule, prefetch: int, padding: int = 0) -> None:
+        """The arrays get `padding` more rows than the schedule has, which are zeros."""
         if not schedule.is_even:
             raise UsageError(
                 f"The global batch is {schedule.rows}, but {schedule.even_sizes}. "
                 "Change the batch or the number of data streams."
             )
         self._sharding, self._global_batch, self._prefetch = sharding, schedule.rows, prefetch
+        self._padded_batch = padded = schedule.rows + padding
         try:
-            indices = self._sharding_for(1).addressable_devices_indices_map((schedule.rows,)).values()
+            indices = self._sharding_for(1).addressable_devices_indices_map((padded,)).values()
         except ValueError as error:
             raise UsageError(f"A batch of {schedule.rows} rows cannot be sharded so: {error}") from None
-        self._rows = sorted({row for index in indices if index for row in range(schedule.rows)[index[0]]})
+        held = {row for index in indices if index for row in range(padded)[index[0]]}
+        # A host that holds only padding reads the last row, so that it has a position like any other.
+        self._rows = sorted(row for row in held if row < schedule.rows) or [schedule.rows - 1]
         self._close: Any = lambda: None
         self._last_batch = schedule.rows
         """The size of the batch before the position, which another launch may have taken."""
@@ -91,11 +95,14 @@ class Feed(abc.ABC):
         """The global array of which `rows` are this host's."""
 
         def shard(index: Any) -> np.ndarray:
-            wanted = range(self._global_batch)[index[0]]
-            first = self._rows.index(wanted.start)
-            return rows[first : first + len(wanted), *index[1:]]
+            wanted, real = range(self._padded_batch)[index[0]], range(self._global_batch)[index[0]]
+            first = self._rows.index(real.start) if real else 0
+            part = rows[first : first + len(real), *index[1:]]
+            if real == wanted:
+                return part
+            return np.concatenate([part, np.zeros((len(wanted) - len(real), *part.shape[1:]), part.dtype)])
 
-        shape = (self._global_batch, *rows.shape[1:])
+        shape = (self._padded_batch, *rows.shape[1:])
         return jax.make_array_from_callback(shape, self._sharding_for(rows.ndim), shard)
 
     def _range_over_hosts(self, value: int) -> tuple[int, int]:

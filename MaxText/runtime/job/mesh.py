@@ -43,21 +43,22 @@ def device_slices(devices: Sequence[Device], num_slices: int | None) -> list[lis
 
 
 def create_mesh(
-    ici: tuple[int, int, int],
-    dcn: tuple[int, int, int],
+    ici: Sequence[int | None],
+    dcn: Sequence[int],
     num_slices: int | None,
     devices: Sequence[Device] | None = None,
+    width: int = 0,
 ) -> Mesh:
     """A mesh over `devices` (default: all), with the sizes `ici` inside a slice and `dcn` across slices.
 
-    Each axis is the product of its two sizes. One size in each triple may be -1, and takes what is left.
+    Each axis is the product of its two sizes. See `axis_sizes` for those that are left open.
     """
     devices = devices or jax.devices()
     slices = device_slices(devices, num_slices)
     sizes = list(map(len, slices))
     if len(set(sizes)) > 1:
         raise UsageError(f"A mesh needs slices of one size, but these have {sizes} devices.")
-    ici_shape, dcn_shape = axis_sizes(ici, dcn, sizes[0], len(slices))
+    ici_shape, dcn_shape = axis_sizes(ici, dcn, sizes[0], len(slices), width)
 
     if slices == device_slices(devices, None):
         blocks = [
@@ -73,13 +74,24 @@ def create_mesh(
 
 
 def axis_sizes(
-    ici: Sequence[int], dcn: Sequence[int], slice_size: int, slices: int
+    ici: Sequence[int | None], dcn: Sequence[int], slice_size: int, slices: int, width: int = 0
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """`ici` and `dcn` with their -1 filled in."""
-    return (
-        _complete("ici", ici, slice_size, f"a slice has {slice_size} device(s)"),
-        _complete("dcn", dcn, slices, f"there are {slices} slice(s); see num_slices"),
-    )
+    """`ici` and `dcn` with their open sizes filled in. One in each may be -1, and takes what is left.
+
+    The data axis of `ici` may be None. That is 1, unless fsdp is -1 and would not divide `width`. Then fsdp
+    takes as much as does, and data the rest.
+    """
+    sizes = [1 if size is None else size for size in ici]
+    data, fsdp, tensor = _complete("ici", sizes, slice_size, f"a slice has {slice_size} device(s)")
+    across = _complete("dcn", dcn, slices, f"there are {slices} slice(s); see num_slices")
+    if ici[0] is None and ici[1] == -1 and width % across[1] == 0:
+        dividing = math.gcd(fsdp, width // across[1])
+        data, fsdp = fsdp // dividing, dividing
+    return (data, fsdp, tensor), across
+
+
+def name_axes(mesh: Mesh) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
 
 
 def _reported_slice(device: Device) -> int:

@@ -52,7 +52,7 @@ class Training:
     def __init__(self, config: pyconfig.Config, mesh: jax.sharding.Mesh) -> None:
         self.state = model.create_state(config, mesh)
         self._step = model.make_train_step(config, mesh)
-        with data.train_batches(config, model.batch_sharding(mesh, config.global_batch(1))) as batches:
+        with data.train_batches(config, model.batch_sharding(mesh)) as batches:
             self._batch = next(batches).arrays
 
     def step(self) -> float:
