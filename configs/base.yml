@@ -103,10 +103,11 @@ local_checkpoint_copies: 1
 # A step, a batch or an evaluation that takes longer ends the job, with every thread's stack and a status that
 # restarts. Compiling does not count. None: ten times the longest so far, and at least 2 minutes. 0: off.
 step_timeout_seconds: None
-# After a loss spike or a step that is not finite, go back to a checkpoint and skip data, this often in the whole
-# run; then stop. 0: a spike gets a warning, and a step that is not finite stops the job.
+# After a loss spike or a step that is not finite, go back to a checkpoint and try again, and skip data if it
+# recurs. The whole run does so for this many troubles, and then stops.
+# 0: a spike gets a warning, and a step that is not finite stops the job.
 max_rollbacks: 0
-# How many batches a rollback skips. None: those from the checkpoint to the trouble, but at most 200.
+# How many batches are skipped for trouble that recurs. None: from the checkpoint to the trouble, but at most 200.
 rollback_skip_batches: None
 
 # ---- Hardware and mesh -----------------------------------------------------------------------------------

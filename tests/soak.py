@@ -303,7 +303,7 @@ class Soak:
             f"{log.count('process 0: pid')} launches; {resumed.count('local')} resumed from the local tier, "
             f"{resumed.count('checkpoints')} from checkpoint_dir; "
             f"{log.count('from the damaged step')} steps set aside; "
-            f"{log.count('Going back to step')} rollbacks from spikes in the data.\n"
+            f"{log.count(', and skipping ')} rollbacks from spikes in the data.\n"
             f"Goodput {report['goodput']:.1%} ({shares}).\n"
             f"All {steps} losses and digests, and every bit of the last checkpoint, equal the "
             "undisturbed run's."

@@ -236,7 +236,7 @@ def test_only_a_launch_that_saved_nothing_is_followed_by_a_pause(launch):
 
 
 STANDING_BY = """
-from .runtime import launcher
+from .runtime.job import launcher
 bridge = sys.modules.get("jax._src.xla_bridge")
 print("ready", launch, "imported" if bridge else "cold", bool(bridge and bridge.backends_are_initialized()))
 launcher.note_running()

@@ -1,5 +1,6 @@
 """Steps that are trained a second time are compared with the first."""
 
+import errno
 import json
 import logging
 import math
@@ -11,6 +12,7 @@ import pytest
 
 from MaxText import checkpointing
 from MaxText.data import Batch
+from MaxText.runtime.storage import DiskLocation
 from tests.ckpt.tool import ckpt, ckpt_json
 
 
@@ -102,6 +104,17 @@ def test_changed_flags_and_skipped_batches_raise_no_alarm(again):
 def test_another_batch_is_reported(again, monkeypatch):
     monkeypatch.setattr(Batch, "digest", "0")
     assert "Suspect the data" in again()
+
+
+def test_a_launch_that_cannot_read_the_earlier_results_trains_nothing(again, monkeypatch):
+    def read_bytes(file, *others, original=DiskLocation.read_bytes):
+        if file.name == "steps.jsonl":
+            raise OSError(errno.EIO, "Input/output error")
+        return original(file, *others)
+
+    monkeypatch.setattr(DiskLocation, "read_bytes", read_bytes)
+    assert "Input/output error" in again()
+    assert again.run.events == []
 
 
 def test_a_damaged_journal_raises_no_alarm(again, tmp_path):

@@ -4,14 +4,16 @@ import json
 import logging
 import math
 import pathlib
+import platform
 import random
 
 import pytest
 
 from MaxText import checkpointing
+from MaxText.checkpointing.guard import rollback
 from MaxText.checkpointing.guard.spikes import Spikes
 from MaxText.runtime.errors import UsageError
-from tests.ckpt.tool import ckpt_json
+from tests.ckpt.tool import ckpt, ckpt_json
 
 BAD = 200
 
@@ -69,6 +71,7 @@ def test_the_last_rows_of_the_data_roll_nothing_back_also_after_a_resume(train, 
 def test_the_run_goes_back_skips_the_batches_and_keeps_the_evidence(poisoned, loss):
     run = poisoned({14}, loss, max_rollbacks=1)
     assert run.error is None
+    assert (poisoned.seen.count(BAD), run.evidence[0]["recurred"]) == (2, True)
     assert poisoned.seen[-11:] == list(range(16, 27))  # steps 13 to 23, on batches 15 to 25
     assert [(step, loss) for step, _, loss in run.history()] == [(step, 2) for step in range(24)]
     (evidence,) = run.evidence
@@ -77,8 +80,62 @@ def test_the_run_goes_back_skips_the_batches_and_keeps_the_evidence(poisoned, lo
     assert evidence["earlier_losses"] == [2] * 14
     assert [int(x.rpartition(" ")[2]) for x in evidence["steps"][-1]["documents"]] == list(range(113, 121))
     assert [x["cause"].split()[0] for x in ckpt_json("report", run.checkpoints)["launches"]] == [
-        *("rolled", "rewound", "finished")
+        *("rolled", "rewound", "rolled", "rewound", "finished")
     ]
+
+
+def once(values):
+    """A metric that is 2, but for the first time at each of these steps."""
+    return lambda step: values.pop(step, 2.0)
+
+
+@pytest.mark.parametrize(("loss", "norm"), [(math.nan, 2.0), (9.0, 500.0)])
+def test_trouble_that_does_not_recur_skips_nothing_and_the_hosts_are_suspected(train, tmp_path, loss, norm):
+    undisturbed = train(folder=tmp_path / "undisturbed", loss=once({}), steps=20)
+    run = train(loss=once({14: loss}), grad_norm=once({13: norm}), max_rollbacks=1, steps=20)
+    assert (run.error, run.history()) == (None, undisturbed.history())
+    (note,) = [x for x in ckpt("report", run.checkpoints).stdout.splitlines() if x.startswith("Launch ")]
+    assert f"Suspect the hardware of launch 1 (on {platform.node()}), which reported: Step 14 is" in note
+    evidence = json.loads((tmp_path / "checkpoints/_launches/rollbacks/14.14.json").read_text())
+    assert (evidence["recurred"], evidence["skipped"], evidence["hosts"]) == (False, 0, [platform.node()])
+
+
+def test_trouble_at_another_step_is_no_recurrence_and_uses_up_a_rollback(train):
+    def loss(step, seen=[]):  # noqa: B006
+        seen.append(step)
+        return math.nan if (step, seen.count(step)) in [(7, 1), (6, 2), (10, 1)] else 2.0
+
+    run = train(loss=loss, max_rollbacks=2)
+    assert "Step 10 is not finite" in str(run.error)
+    assert "All 2 rollbacks" in str(run.error)
+    assert not pathlib.Path(run.checkpoints, "_launches/skips.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"), [({}, "Suspect the hardware"), ({"learning_rate": 0.5}, "settings have changed")]
+)
+def test_a_later_launch_finishes_the_second_try(train, flags, verdict):
+    def fails_in_the_second_try(step, seen=[]):  # noqa: B006
+        assert seen.count(6) == 0 or step > 6
+        seen.append(step)
+        return math.nan if step == 6 else 2.0
+
+    assert isinstance(train(loss=fails_in_the_second_try, max_rollbacks=1).error, AssertionError)
+    run = train(loss=once({}), max_rollbacks=1, **flags)
+    assert verdict in ckpt_json("report", run.checkpoints)["launches"][-1]["alarms"][-1]
+
+
+def test_a_kill_before_the_rewind_does_not_count_as_a_try(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(rollback, "rewind", None)
+        assert train(loss=once({6: math.nan}), max_rollbacks=1).error
+    run = train(loss=once({6: math.nan}), max_rollbacks=1)
+    assert run.error is None
+    assert not pathlib.Path(run.checkpoints, "_launches/skips.json").exists()
+
+
+def test_trouble_that_recurs_stops_a_run_that_may_skip_nothing(poisoned):
+    assert "It has come twice" in str(poisoned({14}, max_rollbacks=5, rollback_skip_batches=0).error)
 
 
 def test_the_step_just_before_the_trouble_is_not_trusted(poisoned):

@@ -9,6 +9,7 @@ from ...runtime.job.agreement import Channel
 from ..manager.manager import CheckpointManager
 from ..restoring.step_reader import Restored
 from . import redone, rollback, spikes
+from .results import hash_of
 from .rollback import Trained, Trouble
 
 _LOSSES, _WEIGHTS, _SETTING = "recent_losses", "recent_weights", "recent_losses_setting"
@@ -34,8 +35,9 @@ class Guard:
     Args:
         manager: the run's, once it has restored.
         restored: what that gave.
-        max_rollbacks: in the whole run. With 0, a spike gets a warning and pins the step before it.
-        skip_batches: how many a rollback skips. None: from the checkpoint to the trouble, but at most 200.
+        max_rollbacks: for how many troubles the whole run may go back. With 0, a spike gets a warning
+            and pins the step before it.
+        skip_batches: for a trouble that recurs. None: from the checkpoint to the trouble, but at most 200.
         data: what decides the batches, such as their files and size. Its `repr` is compared between launches.
         arithmetic: likewise, the settings of the model and the optimizer.
         mesh: the sizes of the mesh's axes, on which the last bits of a loss depend.
@@ -52,7 +54,7 @@ class Guard:
         arithmetic: Sequence[Any] = (),
         mesh: Mapping[str, int] = {},
     ) -> None:
-        self._manager, self._max_rollbacks, self._skip_batches = manager, max_rollbacks, skip_batches
+        self._manager, self._max_rollbacks = manager, max_rollbacks
         self._channel = Channel(manager.options.checkpoint_timeout_seconds)
         self._trained = collections.deque[Trained](maxlen=rollback.BATCHES_IN_EVIDENCE)
 
@@ -67,6 +69,9 @@ class Guard:
 
         hosts: list[Sequence[str]] = []
         self._channel.run("naming the hosts", lambda _: redone.describe_host(), hosts.extend)
+        names = list(dict.fromkeys(name for name, _ in hosts))
+        attempt = rollback.Attempt(manager.launch_id, names, hash_of(self._setting))
+        self._rollbacks = rollback.Rollbacks(manager, self._channel, attempt, max_rollbacks, skip_batches)
         self._redone: redone.Redone | None = None
         if self._channel.is_leader and manager.launch_id:
             self._redone = redone.Redone(manager, data, arithmetic, mesh, hosts)
@@ -105,6 +110,7 @@ class Guard:
             raise Trouble(f"Step {step} is not finite: {bad}", self._trained, earlier)
         self._last_loss = loss
         if not (problem := self._spikes.judge(loss, float(weight))):
+            self._rollbacks.passed(int(step))
             return
         spike = f"Step {step} is a spike: {problem}"
         if self._max_rollbacks:
@@ -123,13 +129,18 @@ class Guard:
         }
 
     def roll_back(self, trouble: Trouble) -> None:
-        """Closes the manager, and takes the run back to a step before the trouble, with its batches skipped.
+        """Closes the manager, and takes the run back to a step before the trouble.
+
+        The first time, the same batches are trained again. If the trouble recurs, they are skipped.
 
         Raises:
             UsageError: no rollback is left, or there is no step to go back to.
         """
+        plan = self._rollbacks.plan(trouble)
+        if self._redone:  # A loss shows what the update before it did, so that step is in doubt too.
+            self._redone.forget_from(max(trouble.step - 1, plan.step + 1))
         self.close()
-        rollback.roll_back(self._manager, self._channel, trouble, self._max_rollbacks, self._skip_batches)
+        self._rollbacks.carry_out(plan)
 
     def close(self) -> None:
         if self._redone:

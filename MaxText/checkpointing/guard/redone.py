@@ -23,11 +23,10 @@ from ...runtime.journal import Journal
 from ...runtime.log import logger
 from ..directory.launches import lease
 from ..manager.manager import CheckpointManager
-from .results import Result, Results, hash_of, line
+from .results import Result, Results, hash_of, line, name_launch
 
 _FILE = f"{lease.FOLDER}/steps.jsonl"
 _MOST_EARLIER = 20_000
-_MOST_HOSTS_NAMED = 64
 _TOLERANCE = 0.01
 _STEPS_WITHIN_TOLERANCE = 10  # Rounding grows from step to step.
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
@@ -45,10 +44,7 @@ def describe_host() -> tuple[str, str]:
 
 
 class Redone:
-    """For process 0 of a run with checkpoints. Trouble with the file costs a warning.
-
-    `hosts` has the `describe_host` of each process.
-    """
+    """For process 0 of a run with checkpoints. `hosts` has the `describe_host` of each process."""
 
     def __init__(
         self,
@@ -78,11 +74,8 @@ class Redone:
     def begin(self, first: int, loss_before: float | None) -> None:
         """`loss_before` is that of the restored step, if it is known."""
         self._first = first
-        try:
-            if loss_before is not None and self._file.is_file():
-                self._expect(Results.decode(self._file.read_bytes()), loss_before)
-        except OSError as error:
-            logger.warning("Steps that are trained again will not be checked: %s", error)
+        if loss_before is not None and self._file.is_file():
+            self._expect(Results.decode(self._file.read_bytes()), loss_before)
         self._rewrite()
 
     def _expect(self, stored: Results, loss_before: float) -> None:
@@ -116,6 +109,13 @@ class Redone:
             self._rewrite()
         elif self._journal and not is_stored:
             self._journal.append(line(*now))
+
+    def forget_from(self, step: int) -> None:
+        """For results that are in doubt already, so that the next try need not repeat them."""
+        while self._done and self._done[-1].step >= step:
+            self._done.pop()
+        self._expected, self._disputed = {}, []
+        self._rewrite()
 
     def _compare(self, was: Result, rivals: list[Result], now: Result) -> None:
         step, difference = now.step, self._difference(was, now)
@@ -168,10 +168,8 @@ class Redone:
         return self._repeats_exactly and result.rounding == self._rounding
 
     def _name(self, result: Result) -> str:
-        if not (hosts := self._hosts.get(result.launch)):
-            return "an earlier launch"
-        more = f" and {len(hosts) - _MOST_HOSTS_NAMED} more" * (len(hosts) > _MOST_HOSTS_NAMED)
-        return f"launch {result.launch} (on {', '.join(hosts[:_MOST_HOSTS_NAMED])}{more})"
+        hosts = self._hosts.get(result.launch)
+        return name_launch(result.launch, hosts) if hosts else "an earlier launch"
 
     def _agreement(self, last: int) -> str:
         if last < self._exact_until:
@@ -191,10 +189,7 @@ class Redone:
         steps = [*self._done, *self._expected.values()]
         launches = {self._manager.launch_id, *(x.launch for x in (*steps, *self._disputed))}
         hosts = {launch: names for launch, names in self._hosts.items() if launch in launches}
-        try:
-            self._journal = Journal(self._file, Results(steps, self._disputed, hosts).encode())
-        except OSError as error:
-            logger.warning("Steps that are trained again will not be checked: %s", error)
+        self._journal = Journal(self._file, Results(steps, self._disputed, hosts).encode())
 
     def close(self) -> None:
         if journal := self._journal:

@@ -11,7 +11,10 @@ import contextlib
 import dataclasses
 import json
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
+
+_MOST_HOSTS_NAMED = 64
 
 
 class Result(NamedTuple):
@@ -67,6 +70,11 @@ class Results:
                 *(line("disputed", *result) for result in self.disputed),
             ]
         )
+
+
+def name_launch(launch: str, hosts: Sequence[str]) -> str:
+    more = f" and {len(hosts) - _MOST_HOSTS_NAMED} more" * (len(hosts) > _MOST_HOSTS_NAMED)
+    return f"launch {launch} (on {', '.join(hosts[:_MOST_HOSTS_NAMED])}{more})"
 
 
 def line(*fields: Any) -> bytes:

@@ -1,15 +1,19 @@
-"""What follows a spike or a step that is not finite: going back, skipping data, and keeping the evidence.
+"""What follows a spike or a step that is not finite: trying again, skipping data, and keeping the evidence.
 
 On the main thread of every process, once the running saves have finished:
 
-1. Process 0 counts the run's earlier rollbacks. If none is left, or no step to go back to, the job stops.
-2. All name the documents of the last batches, and process 0 writes the evidence. That uses up a try.
-3. All close their managers, and process 0 rewinds the run as `maxtext-ckpt rewind --skip` does.
-4. The loop begins a new launch in the same process, with the programs that it has compiled.
+1. Process 0 counts the run's earlier rollbacks. With none left, or no step to go back to, the job stops.
+2. All name the documents of the last batches.
+3. All close their managers, and process 0 rewinds the run as `maxtext-ckpt rewind` does. It skips batches
+   only if there is evidence of trouble at this step and batch already.
+4. Process 0 writes the evidence. A new file uses up a rollback.
+5. The loop begins a new launch in the same process. If that gets past the step with nothing skipped, the
+   hardware of the first try is recorded as suspect.
 
-A kill at any point leaves a run that either has gone back, or meets the same trouble and the same evidence.
+The evidence comes after the rewind, so that no kill makes one try count as two.
 """
 
+import contextlib
 import itertools
 import json
 from collections.abc import Callable, Sequence
@@ -18,9 +22,11 @@ from typing import Any, NamedTuple
 from ...runtime.errors import UsageError
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
+from ...runtime.storage import Location
 from ..directory.launches import lease
 from ..manager.manager import CheckpointManager
 from ..tiers.rewinding import rewind
+from .results import name_launch
 
 FOLDER = f"{lease.FOLDER}/rollbacks"
 BATCHES_IN_EVIDENCE = 32
@@ -52,38 +58,109 @@ def keep_way_back(manager: CheckpointManager, channel: Channel, spike: str, step
         logger.warning("%s. Training goes on (max_rollbacks=0).%s", spike, way)
 
 
-def roll_back(
-    manager: CheckpointManager, channel: Channel, trouble: Trouble, most: int, count: int | None
-) -> None:
-    """Skips `count` batches. Raises `UsageError` if the run has gone back `most` times, or cannot."""
-    saved, folder = _steps_before(manager, trouble.step), manager.directory / FOLDER
-    file = folder / f"{trouble.step}.{manager.batch_of(trouble.step)}.json"
-    may = bool(most and saved)
-    used = channel.lead("counting rollbacks", lambda _: _count(folder.children(), file.name)) if may else 0
-    if not may or used >= most:
-        raise UsageError(_why_it_stops(manager, trouble, used))
+class Attempt(NamedTuple):
+    """Who trains, and a hash of the data's and the model's settings. Only process 0 knows the hosts."""
 
-    step = saved[0]
-    count = min(trouble.step - step, _MOST_SKIPPED) if count is None else count
-    after = max(step, trouble.step - count)  # as early as they can begin, and still take in the trouble
-    evidence = {
-        "trouble": str(trouble),
-        "step": trouble.step,
-        "went_back_to": step,
-        "skipped": count,
-        "skipped_after_step": after,
-        "earlier_losses": trouble.earlier_losses,
-        "steps": _describe(channel, [x for x in trouble.steps if x.step > min(after, trouble.step - 2)]),
-    }
+    launch: str
+    hosts: list[str]
+    setting: int
+
+
+class Plan(NamedTuple):
+    trouble: Trouble
+    step: int
+    """The one to go back to."""
+    has_recurred: bool
+    number: int
+    """Among the run's rollbacks, from 1."""
+
+
+class Rollbacks:
+    """A run may go back for `most` troubles. `count` batches are skipped for one that recurs."""
+
+    def __init__(
+        self, manager: CheckpointManager, channel: Channel, attempt: Attempt, most: int, count: int | None
+    ) -> None:
+        self._manager, self._channel, self._attempt = manager, channel, attempt
+        self._most, self._count, self._folder = most, count, manager.directory / FOLDER
+        self._earlier = self._list() if channel.is_leader and manager.launch_id else []
+
+    def plan(self, trouble: Trouble) -> Plan:
+        """Raises `UsageError` if the run may not go back, or cannot."""
+        manager, saved = self._manager, _steps_before(self._manager, trouble.step)
+        if not (self._most and saved):
+            raise UsageError(_why_it_stops(manager, trouble, ""))
+        names = self._channel.lead("counting rollbacks", lambda _: self._earlier)
+        has_recurred = self._file(trouble.step).name in names
+        if (used := len(names) - has_recurred) >= self._most:
+            reason = f" All {used} rollbacks (max_rollbacks) are used up."
+            raise UsageError(_why_it_stops(manager, trouble, reason))
+        if has_recurred and self._count == 0:
+            reason = " It has come twice, and no batch may be skipped (rollback_skip_batches=0)."
+            raise UsageError(_why_it_stops(manager, trouble, reason))
+        return Plan(trouble, saved[0], has_recurred, used + 1)
+
+    def carry_out(self, plan: Plan) -> None:
+        """Closes the manager."""
+        manager, channel, trouble, step = self._manager, self._channel, plan.trouble, plan.step
+        count = min(trouble.step - step, _MOST_SKIPPED) if self._count is None else self._count
+        after = max(step, trouble.step - count)  # as early as they can begin, and still take in the trouble
+        skip, file = count if plan.has_recurred else None, self._file(trouble.step)
+        evidence = {
+            "trouble": str(trouble),
+            "step": trouble.step,
+            **self._attempt._asdict(),
+            "recurred": plan.has_recurred or None,  # None until the second try has decided
+            "went_back_to": step,
+            "skipped": skip or 0,
+            "skipped_after_step": after if skip else None,
+            "earlier_losses": trouble.earlier_losses,
+            "steps": _describe(channel, [x for x in trouble.steps if x.step > min(after, trouble.step - 2)]),
+        }
+        how = f"skipping {skip} batches after step {after}" if skip else "training the same batches again"
+        if channel.is_leader:
+            news = f"Going back to step {step}, and {how} (rollback {plan.number} of {self._most})"
+            logger.warning("%s. %s; see %s.", trouble, news, file)
+
+        manager.close(f"rolled back: {trouble}")
+        channel.run("ending the launch", lambda _: None)
+        channel.lead("rewinding", lambda _: len(rewind(manager.directory, step, skip, skip_after=after)))
+        channel.lead(f"writing {file}", lambda _: _write(file, evidence))
+
+    def passed(self, step: int) -> None:
+        """For every step that is sound. If an earlier try had trouble there, the data was not its cause."""
+        if not self._earlier or (file := self._file(step)).name not in self._earlier:
+            return
+        if not (evidence := _read(file)) or evidence.get("recurred", True) is not None:
+            return
+        first = Attempt(*(evidence[key] for key in Attempt._fields))
+        verdict = f"Step {step} was trained again, and its trouble did not recur, so nothing is skipped. " + (
+            f"Suspect the hardware of {name_launch(first.launch, first.hosts)}, which reported: "
+            f"{evidence['trouble']}."
+            if first.setting == self._attempt.setting
+            else "The settings have changed since the first try."
+        )
+        logger.warning("%s", verdict)
+        self._manager.note(verdict)
+        _write(file, evidence | {"recurred": False})
+
+    def _file(self, step: int) -> Location:
+        return self._folder / f"{step}.{self._manager.batch_of(step)}.json"
+
+    def _list(self) -> list[str]:
+        return [name for name in self._folder.children() if name.endswith(".json")]
+
+
+def _write(file: Location, evidence: dict[str, Any]) -> None:
     strict = json.loads(json.dumps(evidence), parse_constant=str)
-    channel.lead(f"writing {file}", lambda _: file.write_bytes(json.dumps(strict, indent=1).encode()))
-    news = f"Going back to step {step}, and skipping {count} batches after step {after}"
-    if channel.is_leader:
-        logger.warning("%s. %s (rollback %d of %d); see %s.", trouble, news, used + 1, most, file)
+    file.write_bytes(json.dumps(strict, indent=1).encode())
 
-    manager.close(f"rolled back: {trouble}")
-    channel.run("ending the launch", lambda _: None)
-    channel.lead("rewinding", lambda _: len(rewind(manager.directory, step, count, skip_after=after)))
+
+def _read(file: Location) -> dict[str, Any] | None:
+    """None if it has been removed or damaged. Training does not depend on it."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads(file.read_bytes())
+    return None
 
 
 def _steps_before(manager: CheckpointManager, trouble: int) -> list[int]:
@@ -94,10 +171,6 @@ def _steps_before(manager: CheckpointManager, trouble: int) -> list[int]:
     manager.wait_until_finished()
     steps = [step for step in manager.all_steps() if step < trouble]
     return steps[-2:] if trouble - 1 in steps else steps[-1:]
-
-
-def _count(names: list[str], but: str) -> int:
-    return sum(name.endswith(".json") and name != but for name in names)
 
 
 def _describe(channel: Channel, steps: list[Trained]) -> list[dict[str, Any]]:
@@ -113,11 +186,11 @@ def _describe(channel: Channel, steps: list[Trained]) -> list[dict[str, Any]]:
     return described
 
 
-def _why_it_stops(manager: CheckpointManager, trouble: Trouble, used: int) -> str:
+def _why_it_stops(manager: CheckpointManager, trouble: Trouble, reason: str) -> str:
     good = manager.latest_step()
-    tries = f" All {used} rollbacks (max_rollbacks) are used up." * bool(used)
     newest = "" if good is None else f"; the newest checkpoint is step {good}"
     return (
-        f"{trouble}. It was not saved{newest}.{tries} A restart would get here again, so change something "
-        "first, such as learning_rate, or skip these batches with `maxtext-ckpt rewind RUN STEP --skip N`."
+        f"{trouble}. It was not saved{newest}.{reason} Launch again to rule out the hardware. If it recurs, "
+        "change something such as learning_rate, or skip these batches with "
+        "`maxtext-ckpt rewind RUN STEP --skip N`."
     )
