@@ -126,6 +126,7 @@ def test_surgery_holds_no_second_copy(tmp_path, surgery):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+    assert found.dtype == jnp.bfloat16
     assert found.nbytes < peak < 1.5 * found.nbytes
     assert (found == 1).all()
 
