@@ -30,10 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
     log_to_console(timestamps=True)
     try:
-        if text := pyconfig.printout([*options.arguments, *options.printing]):
+        settings = _without_absl_flags(options.arguments)
+        if text := pyconfig.printout([*settings, *options.printing]):
             print(text)
             return 0
-        status = _launch_until_finished(options)
+        status = _launch_until_finished(options, settings)
     except CheckpointError as error:
         logger.error("%s", error)
         return error.exit_status
@@ -41,10 +42,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _launch_until_finished(options: argparse.Namespace) -> int:
+def _without_absl_flags(arguments: list[str]) -> list[str]:
+    """To tell them from the config's takes the trainer's imports, which define them."""
+    if not any(argument.startswith("-") for argument in arguments):
+        return arguments
+    from .training import command_line, loop  # noqa: F401
+
+    return command_line.parse(arguments)
+
+
+def _launch_until_finished(options: argparse.Namespace, settings: list[str]) -> int:
     if os.name != "posix":
         raise UsageError("The launcher needs process groups. Use WSL, or run MaxText.train directly.")
-    config = pyconfig.initialize(options.arguments, quiet=True)
+    config = pyconfig.initialize(settings, quiet=True)
     command = [sys.executable, "-m", f"{__package__}.standby", f"{__package__}.train", *options.arguments]
     grace = Grace(options.grace_seconds, config.checkpoint_timeout_seconds)
     policy = RestartPolicy(options.max_restarts, options.backoff_seconds)

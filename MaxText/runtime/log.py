@@ -3,6 +3,7 @@
 import logging
 import sys
 import traceback
+from typing import TextIO
 
 from .redaction import redact
 
@@ -48,6 +49,13 @@ def log_to_console(quiet: bool = False, timestamps: bool = False) -> None:
         sys.excepthook = lambda kind, error, trace: print_traceback(error)
     logger.propagate = False
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+def log_to_stream(stream: TextIO) -> None:
+    """After `log_to_console`: every line also goes there, with its time."""
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter(timestamps=True))
+    logger.addHandler(handler)
 
 
 def print_traceback(error: BaseException) -> None:

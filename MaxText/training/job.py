@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..runtime.job import launcher, preemption
 from ..runtime.job.agreement import Channel
 from ..runtime.job.distributed import compile_alike
 from ..runtime.job.mesh import create_mesh, name_axes
-from ..runtime.log import log_to_console, logger
+from ..runtime.log import logger
 from ..runtime.storage import locate
 from . import compilation_cache, evaluation
 from .metrics import Metrics
@@ -52,7 +53,6 @@ class Job:
 
 def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
     """Returns `train`'s exit status. Any process's error is printed by all, and ends all with its own."""
-    log_to_console(timestamps=True)
     preemption.save_on_sigusr1()
     with contextlib.ExitStack() as outer:
         try:
@@ -90,7 +90,8 @@ def _join(config: pyconfig.Config) -> None:
     checkpointing.initialize_distributed(
         config.hardware, config.jax_distributed_initialization_timeout, config.jax_heartbeat_timeout_seconds
     )
-    log_to_console(quiet=jax.process_index() > 0, timestamps=True)
+    if jax.process_index() > 0:
+        logger.setLevel(max(logger.level, logging.WARNING))
     compile_alike()
 
 
