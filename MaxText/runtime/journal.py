@@ -15,7 +15,7 @@ _GROWTH = 1 / 4
 
 
 class Journal:
-    """On a disk each entry is written at once, and synced soon. Storage that fails or hangs costs a warning.
+    """On a disk each entry is written at once, and synced soon. A failed write is tried again.
 
     In a bucket each addition makes a new object, so entries are gathered until they add a quarter to the
     file, or for half a minute.
@@ -28,7 +28,7 @@ class Journal:
         self._file = open(location.path, "ab", buffering=0) if location.capabilities.file_system else None  # noqa: SIM115
         self._size = len(contents)  # of what is durable
         self._pending: list[bytes] = []
-        self._written = 0  # of the pending entries, to the file
+        self._written = 0  # bytes of the pending entries, to the file
         self._wake = threading.Event()
         self._closing = self._warned = False
         self._background = threads.start_service("writing metrics", self._keep_up)
@@ -38,7 +38,7 @@ class Journal:
         self._wake.set()
 
     def pending(self) -> list[bytes]:
-        """The entries that a crash might still lose."""
+        """The entries that a crash might still lose. After `close`, those that could not be written."""
         return list(self._pending)
 
     def abandon(self) -> None:
@@ -46,6 +46,8 @@ class Journal:
         self._pending = []
 
     def close(self, timeout: float) -> None:
+        if self._closing:
+            return
         self._closing = True
         self._wake.set()
         if clock.finishes(self._background, timeout):
@@ -60,9 +62,8 @@ class Journal:
             self._wake.clear()
             closing, entries, started = self._closing, self.pending(), time.monotonic()
             try:
-                if self._file:
-                    self._file.write(b"".join(entries[self._written :]))
-                    self._written = len(entries)
+                while self._file and (unwritten := b"".join(entries)[self._written :]):
+                    self._written += self._file.write(unwritten)  # A disk that fills up takes only a part.
                 if entries and (closing or (started - last > rest and self._is_due(entries, started - last))):
                     last = started
                     self._make_durable(entries)

@@ -101,9 +101,10 @@ def _steps(job: Job, program: Future[Any], results: "_Results", state: Any, is_r
     if last >= start or is_resumed:  # a step from the local tier may not be durable yet
         manager.save_last(last, state, batches, **results.for_checkpoint())
         manager.wait_until_finished()
+    watchdog.begin("leaving the loop", start_up=True)
+    job.metrics.finish()
     if start < config.steps:
         _say_finished(job, last + 1)
-    watchdog.begin("leaving the loop", start_up=True)
     return 0
 
 

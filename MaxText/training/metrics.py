@@ -76,6 +76,15 @@ class Metrics:
             return {}
         return {_PENDING: {str(self._lines.location): [line.decode() for line in self._lines.pending()]}}
 
+    def finish(self) -> None:
+        """For a run at its end, whose lines no later launch would add by itself."""
+        self.close()
+        if self._lines and (lost := self._lines.pending()):
+            raise StorageError(
+                f"metrics_file: the last {len(lost)} line(s) could not be written to {self._lines.location}. "
+                "Launch again to add those that the newest checkpoint carries."
+            )
+
     def close(self) -> None:
         for journal in filter(None, (self._lines, self._summaries)):
             journal.close(self._config.checkpoint_timeout_seconds)

@@ -11,8 +11,8 @@ grain_train_files: builtin:pydoc_train
 max_target_length: 1024
 global_batch_size: 256
 
+# The learning-rate schedule is as long. Set learning_rate_schedule_steps if you may extend the run.
 steps: 10_000
-learning_rate_schedule_steps: 10_000
 
 ici_fsdp_parallelism: -1
 

@@ -1,8 +1,13 @@
 """What the loop waits for, saves and keeps."""
 
+import errno
+import io
+import math
+
 import pytest
 
 from MaxText import checkpointing
+from MaxText.runtime import journal
 from MaxText.runtime.errors import UsageError
 from MaxText.training import evaluation
 
@@ -63,3 +68,26 @@ def test_the_step_with_the_best_evaluation_is_saved_and_kept_across_launches(tra
 def test_a_metric_that_no_step_would_have_is_refused_at_the_start(train, tmp_path, flags, message):
     assert message in str(train(**RANKING | flags).error)
     assert not list(tmp_path.iterdir())
+
+
+class FillingDisk(io.FileIO):
+    """Takes a few bytes a write, and none once `room` is used up."""
+
+    room = 0
+
+    def write(self, data):
+        if self.name.endswith("metrics.jsonl") and self.tell() >= self.room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return super().write(data[:50])
+
+
+@pytest.mark.parametrize("room", [700, math.inf])
+def test_no_run_finishes_with_lines_of_its_metrics_missing(train, monkeypatch, room):
+    with monkeypatch.context() as patch:
+        patch.setattr(FillingDisk, "room", room)
+        patch.setattr(journal, "open", lambda path, mode, buffering: FillingDisk(path, mode), raising=False)
+        run = train()
+    if room < math.inf:
+        assert (run.error.exit_status, "could not be written" in str(run.error)) == (1, True)
+        run = train()
+    assert (run.error, [step for step, _, _ in run.history()]) == (None, list(range(12)))
