@@ -7,8 +7,8 @@ from setuptools import find_packages, setup
 ROOT = pathlib.Path(__file__).parent
 README = ROOT / "README.md"
 
-GCS = ["gcsfs>=2026.4.0"]
-S3 = ["botocore>=1.36.0", "urllib3>=1.26.0"]
+GCS = ["gcsfs>=2026.12.0"]
+S3 = ["botocore>=1.36.0", "fsspec>=2025.1.0", "obstore>=0.12.1", "urllib3>=1.26.0"]
 FEATURES = {
     "gcs": GCS,
     "s3": S3,

@@ -15,7 +15,7 @@ import uuid
 
 import pytest
 
-from MaxText.runtime.storage import s3
+from MaxText.runtime.storage.s3 import client as s3_client
 
 BUCKET = "test-bucket"
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
@@ -95,7 +95,7 @@ def s3_environment(port):
 
 @contextlib.contextmanager
 def seaweedfs(program, folder):
-    """Yields the port of an S3 server that has BUCKET."""
+    """Yields the port of an S3 server that has BUCKET. `tls_environment` leads to it over TLS."""
     identities = [
         {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
         for (key, secret), actions in (
@@ -108,8 +108,10 @@ def seaweedfs(program, folder):
         ports = {
             f"{part}.port{kind}": held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
             for part in ("master", "volume", "filer", "s3")
-            for kind in ("", ".grpc")
+            for kind in ("", ".grpc", ".https")[: 3 if part == "s3" else 2]
         }
+    _make_certificate(folder)
+    (folder / "tls_port").write_text(str(ports["s3.port.https"]))
     flags = ports | {
         "ip": "127.0.0.1",
         "dir": ".",
@@ -122,6 +124,9 @@ def seaweedfs(program, folder):
         "s3.localSocket": "s3.sock",
         "s3.port.iceberg": 0,
         "s3.config": "s3.json",
+        "s3.cert.file": "server.pem",
+        "s3.key.file": "server.key",
+        "s3.domainName": "localhost",
     }
     command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
     with open(folder / "log", "wb") as log:
@@ -132,6 +137,23 @@ def seaweedfs(program, folder):
     finally:
         server.kill()
         server.wait()
+
+
+def tls_environment(folder):
+    """For the server that `seaweedfs` runs in this folder."""
+    address = f"https://127.0.0.1:{(folder / 'tls_port').read_text()}"
+    return {"AWS_ENDPOINT_URL": address, "AWS_CA_BUNDLE": str(folder / "ca.pem")}
+
+
+def _make_certificate(folder):
+    """Signed by a private CA."""
+    new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    for options in (
+        "-subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
+        "-subj /CN=server -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key -addext "
+        "basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1",
+    ):
+        subprocess.run(f"{new} {options}".split(), cwd=folder, check=True, capture_output=True)
 
 
 def _make_bucket(port, server, log):
@@ -161,14 +183,17 @@ def _make_bucket(port, server, log):
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    """Starts SeaweedFS, and points this process and its children at it for the rest of the run."""
+    """Starts SeaweedFS, and points this process and its children at it, over TLS, for the rest of the run.
+
+    Yields its port for plain HTTP, which a proxy can use.
+    """
     program = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin") or shutil.which("weed")
     if not program:
         give_up = pytest.fail if os.environ.get("REQUIRE_SEAWEEDFS") else pytest.skip
         give_up("s3:// is tested against SeaweedFS, which `make seaweedfs` installs with micromamba")
-    with seaweedfs(program, tmp_path_factory.mktemp("seaweedfs")) as port:
-        os.environ.update(s3_environment(port))
-        s3.forget_clients()
+    with seaweedfs(program, folder := tmp_path_factory.mktemp("seaweedfs")) as port:
+        os.environ.update(s3_environment(port) | tls_environment(folder))
+        s3_client.forget_clients()
         yield port
 
 

@@ -95,7 +95,7 @@ def client_process(environment):
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["tests.support.states", "tests.support.bucket", "botocore.session", "gcsfs"]
+        ["tests.support.states", "tests.support.bucket", "botocore.session", "obstore", "gcsfs"]
     )
     return concurrent.futures.ProcessPoolExecutor(1, context, _take_environment, (environment,))
 

@@ -1,6 +1,6 @@
 """Files and folders on a disk or in a bucket, behind one small interface.
 
-`location` has the interface, and each other file one backend. A backend for `NAME://` is the file `NAME.py`,
+`location` has the interface, and each other module one backend. A backend for `NAME://` is the module `NAME`,
 with a `Location` of its own and a function `parse(text)`; `locate` finds it by that name.
 """
 
