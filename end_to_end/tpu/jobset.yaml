@@ -35,9 +35,8 @@ spec:
             spec:
               restartPolicy: Never
               terminationGracePeriodSeconds: 300  # for an evicted pod to save
-              serviceAccountName: default  # CHANGE: one that may read, write and delete in the bucket
-              hostNetwork: true
-              dnsPolicy: ClusterFirstWithHostNet
+              # On the host's network a pod would act as its node's account, whatever this says.
+              serviceAccountName: maxtext  # one that may read, write and delete in the bucket
               nodeSelector:
                 cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice  # CHANGE
                 cloud.google.com/gke-tpu-topology: 4x4  # CHANGE

@@ -31,6 +31,12 @@ def test_only_status_2_ends_the_jobset_for_good():
     assert (rule["action"], rule["onJobFailureReasons"]) == ("FailJobSet", ["PodFailurePolicy"])
 
 
+def test_the_pods_act_as_a_service_account_of_their_own():
+    pod = JOB["template"]["spec"]
+    assert "hostNetwork" not in pod  # which bypasses Workload Identity
+    assert f"create serviceaccount {pod['serviceAccountName']}\n" in (REPOSITORY / "docs/tpu.md").read_text()
+
+
 @pytest.mark.slow
 def test_the_containers_command_starts_the_trainer_and_passes_an_eviction_on(tmp_path):
     trainer = """

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pathlib
 
 import numpy as np
 import pytest
@@ -152,3 +153,11 @@ def test_patterns_match_files_as_in_a_shell(root, pattern, matches):
     for name in ("a.txt", "b.txt", "a.gz", "web/c.txt", "web/old/d.txt"):
         (root / name).write_bytes(b"x")
     assert (root / pattern).glob() == [root / name for name in matches.split()]
+
+
+@pytest.mark.parametrize(("kind", "is_bucket"), [("fuse.gcsfuse", True), ("fuse", True), ("nfs4", False)])
+def test_a_gcsfuse_mount_is_recognised_on_a_vm_and_on_gke(tmp_path, monkeypatch, caplog, kind, is_bucket):
+    table = f"overlay / overlay rw 0 0\nmy-bucket {tmp_path} {kind} rw,nosuid,allow_other 0 0\n"
+    monkeypatch.setattr(pathlib.Path, "read_text", lambda *_, **__: table)
+    (trial := locate(tmp_path / "trial")).check_for_run()
+    assert ("gcsfuse mount" in caplog.text, trial.renames_folders()) == (is_bucket, not is_bucket)

@@ -168,11 +168,12 @@ class DiskLocation(Location):
             os.remove(self.path)
 
     def check_for_run(self) -> None:
-        if self._mount_type() == "fuse.gcsfuse":
+        if self._mount_type() in ("fuse.gcsfuse", "fuse"):  # GKE's driver gives no subtype
             logger.warning(
-                "The checkpoint folder is on a gcsfuse mount; its gs:// address is the safer way there. "
-                "Unless it is mounted with --implicit-dirs --metadata-cache-ttl-secs=0, and without a list "
-                "cache, it can hide steps and newer launches."
+                "The checkpoint folder seems to be on a gcsfuse mount; its gs:// address is the safer way "
+                "there. Unless it is mounted with --implicit-dirs --metadata-cache-ttl-secs=0 (on GKE: "
+                "implicit-dirs,metadata-cache:ttl-secs:0), and without a list cache, it can hide steps and "
+                "newer launches."
             )
 
     @property
