@@ -26,14 +26,13 @@ from .forks.maxtext import (
 )
 from .forks.pmap import from_pmap, to_pmap
 from .format.checkpoint import Checkpoint, Files
-from .manager.lane import Event
-from .manager.manager import CheckpointManager
+from .manager import CheckpointManager, Event
 from .options import Options
 from .restoring.loading import describe, load, open_checkpoint
 from .restoring.matching import Surgery
 from .restoring.step_reader import Adaptation, Restored, config_changes
+from .run import rewind, undo_rewind
 from .saving.standalone import save
-from .tiers.rewinding import rewind, undo_rewind
 
 __all__ = [
     "Adaptation",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import typing
 from typing import Any, Literal
 
@@ -66,6 +67,8 @@ class Options:
     """Restore only: claim nothing, write nothing, and leave damaged steps where they are."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.local_checkpoint_directory, os.PathLike):
+            object.__setattr__(self, "local_checkpoint_directory", os.fspath(self.local_checkpoint_directory))
         for field in dataclasses.fields(self):
             if wanted := _requirement(field, getattr(self, field.name)):
                 raise UsageError(f"{field.name} must be {wanted}, not {getattr(self, field.name)!r}.")

@@ -5,8 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ..checkpointing.directory.launches.lease import Launch
-from ..checkpointing.directory.launches.ledger import Ledger
+from ..checkpointing.run import Ledger, Record
 from .bench.period import best_period
 
 PARTS = ("training", "redone", "pauses", "start_up", "restoring", "downtime")
@@ -16,7 +15,7 @@ PARTS = ("training", "redone", "pauses", "start_up", "restoring", "downtime")
 class Account:
     """One launch, from its beginning to that of the next."""
 
-    launch: Launch
+    launch: Record
     ledger: Ledger
     cause: str
     redone_steps: int
@@ -44,7 +43,7 @@ class Suggestion:
     failures: int
 
 
-def accounts(launches: Sequence[Launch]) -> list[Account]:
+def accounts(launches: Sequence[Record]) -> list[Account]:
     ledgers = [Ledger.decode(x.ledger or {"began": x.started}) for x in launches]
     found: list[Account] = []
     redone_from = math.inf  # the lowest step that a later launch has begun at
@@ -56,7 +55,7 @@ def accounts(launches: Sequence[Launch]) -> list[Account]:
     return found[::-1]
 
 
-def _account(launch: Launch, ledger: Ledger, end: float, redone_from: float, is_last: bool) -> Account:
+def _account(launch: Record, ledger: Ledger, end: float, redone_from: float, is_last: bool) -> Account:
     if ledger.cause or launch.ended:
         cause = ledger.cause or "ended"
     else:

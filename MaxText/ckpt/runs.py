@@ -4,10 +4,9 @@ import dataclasses
 import math
 
 from ..checkpointing.directory import listing, pins, space
-from ..checkpointing.directory.launches import lease
 from ..checkpointing.directory.listing import State, StepFolder
 from ..checkpointing.directory.step_info import StepInfo, read_info
-from ..checkpointing.tiers import retention
+from ..checkpointing.run import lease, retention
 from ..runtime.concurrency.bounded_io import for_each
 from ..runtime.errors import DamageError, UsageError
 from ..runtime.storage import Location, locate

@@ -13,10 +13,11 @@ from ..checkpointing import Checkpoint, Leaf, config_changes, open_checkpoint
 from ..checkpointing.arrays.tiling import Index
 from ..checkpointing.arrays.tree import Kind
 from ..checkpointing.directory import step_info
+from ..checkpointing.directory.commit import new_id
 from ..checkpointing.directory.finding import naming_damage
-from ..checkpointing.directory.launches import lease
 from ..checkpointing.format import orbax_metadata
 from ..checkpointing.format.manifest import Manifest
+from ..checkpointing.run import lease, skips
 from ..runtime.errors import MismatchError, UsageError, listing
 from ..runtime.log import logger
 from ..runtime.redaction import redact
@@ -62,7 +63,11 @@ def plan_copy(
     def read(leaf: Leaf) -> Callable[[Index], np.ndarray]:
         return functools.partial(chunks.read_chunk, stored, stored.tree(leaf.item)[leaf.name])
 
-    return _rewrite(manifest, read, stored, out, dtype)
+    planned = _rewrite(manifest, read, stored, out, dtype)
+    if params_only or not _is_step(stored):
+        return planned
+    skipped = skips.read(lease.Records(stored.location.parent), stored.location)
+    return dataclasses.replace(planned, loose_files={**planned.loose_files, **skipped.for_step()})
 
 
 def plan_average(
@@ -111,14 +116,25 @@ def _manifest_of(stored: Checkpoint, state_only: bool) -> Manifest:
     for doubt in (doubts := stored.doubts()):
         logger.warning("%s: %s", stored.location, doubt)
     if own := stored.manifest:
-        kept = ("step", "time", "run_id", "launch_id", "resumed_from", "metadata", "config", "layout", "mesh")
+        kept = (
+            "step",
+            "time",
+            "run_id",
+            "launch_id",
+            "branch",
+            "resumed_from",
+            "metadata",
+            "config",
+            "layout",
+            "mesh",
+        )
         facts = {name: getattr(own, name) for name in (*kept, "process_count", "versions", "compressed")}
     else:
         facts = {
             "step": stored.step or 0,
             "time": info.time or time.time(),
-            "run_id": lease.new_id(),
-            "launch_id": lease.new_id(),
+            "run_id": new_id(),
+            "launch_id": new_id(),
             "metadata": _custom_metadata(stored),
             "layout": "orbax" if stored.has_orbax_layout else "native",
         }

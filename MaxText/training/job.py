@@ -24,7 +24,7 @@ from .start import OtherBasis, Start, expected_basis
 
 @dataclasses.dataclass
 class Job:
-    """What the loop works with. A rollback closes the last two, and opens them anew."""
+    """What the loop works with."""
 
     config: pyconfig.Config
     start: Start

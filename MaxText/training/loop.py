@@ -37,8 +37,7 @@ def train(job: Job) -> int:
     evaluator = evaluation.Evaluator(job.config, job.mesh, job.watchdog, like=job.batches)
     try:
         while (status := _launch(job, program, evaluator)) is None:
-            job.always_closed.close()
-            job.open()
+            job.metrics.close()
     except OtherBasis:
         program.exception()  # All processes must compile their programs in the same order.
         raise

@@ -86,6 +86,8 @@ class Metrics:
             )
 
     def close(self) -> None:
+        """After a rollback, `begin` follows again."""
+        self._early = []
         for journal in filter(None, (self._lines, self._summaries)):
             journal.close(self._config.checkpoint_timeout_seconds)
 

@@ -129,9 +129,10 @@ def test_an_interrupted_copy_is_no_checkpoint_and_the_next_clears_it(tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(rewriting, "_verify", interrupt)
         if killed:
-            patch.setattr(rewriting.commit.Commit, "erase", lambda *_: None)
+            patch.setattr(DiskLocation, "remove_files", lambda *_: None)
+            patch.setattr(DiskLocation, "remove", lambda *_: None)
         assert ckpt("copy", run, out).returncode == 130
-    assert bool(contents(out.parent)) == killed
+    assert any(path.name != "_UNFINISHED" for path in contents(out.parent)) == killed
     refusal("inspect", out)
     ckpt_json("copy", run, out)
     assert list(out.parent.iterdir()) == [out]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from MaxText.checkpointing import UsageError
-from MaxText.checkpointing.directory import pins
+from MaxText.checkpointing.run import requests
 from MaxText.runtime.storage import DiskLocation
 from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal, save
 from tests.support import states
@@ -16,7 +16,7 @@ LEFTOVER = "9.orbax-checkpoint-tmp-maxtext-0123456789abcdef"
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr(pins, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(requests, "_SETTLE_SECONDS", 0)
 
 
 def listed(run):
@@ -58,10 +58,12 @@ def test_a_pin_that_comes_too_late_says_so_and_leaves_no_folder(tmp_path, monkey
     assert not (tmp_path / "1").exists()
 
 
-def test_a_missing_step_is_refused_and_another_programs_step_is_not_written_to(tmp_path):
+def test_a_missing_step_is_refused_and_a_link_is_not_written_through(tmp_path):
     before = contents(run := copy_of_maxtext_run(tmp_path))
     assert "it has steps 10, 20" in refusal("pin", run, 15)
-    assert "needs no pin" in ckpt("pin", run, 10).stdout
+    (run / "30").symlink_to(run / "10")
+    assert "is a link" in refusal("pin", run, 30)
+    (run / "30").unlink()
     assert contents(run) == before
 
 

@@ -4,7 +4,7 @@ import time
 import numpy as np
 import pytest
 
-from MaxText.checkpointing.directory.launches.lease import Launch
+from MaxText.checkpointing.run import Record
 from MaxText.ckpt import goodput
 from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal
 from tests.support import states
@@ -12,7 +12,7 @@ from tests.support.processes import REPOSITORY
 
 
 def launch(refreshed, **ledger):
-    return Launch("id", "run", "host", 1, ledger["began"], refreshed, "cause" in ledger, {}, ledger=ledger)
+    return Record("id", "run", "host", 1, ledger["began"], refreshed, "cause" in ledger, {}, ledger=ledger)
 
 
 def test_every_second_is_counted_once():

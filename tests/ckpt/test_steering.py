@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from MaxText import checkpointing
-from MaxText.checkpointing.directory.launches import lease, steering
+from MaxText.checkpointing.run import lease, steering
 from tests.ckpt.tool import ckpt, ckpt_json, refusal, save
 from tests.support import states
 from tests.support.processes import Job
@@ -86,7 +86,7 @@ def test_with_no_job_they_say_so_and_leave_nothing(tmp_path, command, quickly):
 
 
 def test_a_job_whose_clock_is_far_behind_is_found(tmp_path, quickly, monkeypatch):
-    monkeypatch.setattr(lease.Launch, "is_alive", False)
+    monkeypatch.setattr(lease.Record, "is_alive", False)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 600)
     with looping(tmp_path):
         # The command's patience with a silent record is two of these; the job keeps its quick pace.
@@ -136,14 +136,6 @@ def test_a_job_that_ends_first_is_not_waited_for(tmp_path, quickly, monkeypatch)
     monkeypatch.setattr(time, "sleep", lambda seconds: manager.close() or sleep(seconds))
     result = ckpt("save-now", tmp_path)
     assert (result.returncode, "has ended before" in result.stderr) == (1, True)
-
-
-def test_a_job_of_the_first_release_is_named_as_such(tmp_path):
-    record = max((save(tmp_path, {1: {"w": 1}}) / lease.FOLDER).iterdir())
-    content = json.loads(record.read_text()) | {"ended": False, "refreshed": time.time() + 600}
-    del content["answers"]
-    record.write_text(json.dumps(content))
-    assert "older release" in refusal("stop", tmp_path)
 
 
 @pytest.mark.slow

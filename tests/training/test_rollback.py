@@ -127,7 +127,7 @@ def test_a_later_launch_finishes_the_second_try(train, flags, verdict):
 
 def test_a_kill_before_the_rewind_does_not_count_as_a_try(train, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rollback, "rewind", None)
+        patch.setattr(rollback.CheckpointManager, "rewind", None)
         assert train(loss=once({6: math.nan}), max_rollbacks=1).error
     run = train(loss=once({6: math.nan}), max_rollbacks=1)
     assert run.error is None

@@ -1,4 +1,4 @@
-"""A run's folder: which steps it holds, how a step comes to count or stops counting, and who may write.
+"""A run's folder: which steps it holds, and how a step comes to count or stops counting.
 
 Everything here runs on one process. It may import `format` and `arrays`.
 """

@@ -6,10 +6,9 @@ else. Nothing else is ever erased.
 
 import abc
 import dataclasses
+import secrets
 import time
-import uuid
 from collections.abc import Callable
-from typing import ClassVar
 
 from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.concurrency.progress import Progress
@@ -24,6 +23,10 @@ Guard = Callable[[], None]
 """Raises if the run's folder is no longer this launch's."""
 
 
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
 @dataclasses.dataclass(frozen=True)
 class Commit(abc.ABC):
     """One launch's changes to a run's folder. Every process knows `staging`; process 0 does all the rest.
@@ -34,9 +37,6 @@ class Commit(abc.ABC):
     run: Location
     launch_id: str
     names: StepNames = dataclasses.field(default_factory=StepNames)
-
-    retires_at_once: ClassVar[bool]
-    """Whether `retire` is so quick that a save may wait for it."""
 
     def target(self, step: int) -> Location:
         """Where a step is once it counts."""
@@ -52,10 +52,11 @@ class Commit(abc.ABC):
         if found.state in (State.OTHER, State.DANGLING):
             raise UsageError(f"Step {step} cannot be saved: {in_the_way(found)}")
         if found.state is State.EMPTY:
-            found.location.remove()
+            if found.location.capabilities.file_system:
+                found.location.remove()
         elif found.ours and found.state is State.UNFINISHED:
             self.erase(found.location, progress)
-        else:  # another writer's attempt, or the last word of a job that we superseded
+        else:  # another writer's attempt, or what an older job committed as we took the run over
             moved = self.set_aside(found, "replaced", progress)
             logger.warning(
                 "%s was in the way of step %d, and was set aside as %s.", found.location, step, moved
@@ -79,13 +80,13 @@ class Commit(abc.ABC):
 
     def erase(self, folder: Location, progress: Progress) -> None:
         """Deletes a leftover of ours. Its note goes last."""
-        for_each(folder.files().keys() - {NOTE}, lambda name: (folder / name).remove_file(), progress)
+        folder.remove_files(folder.files().keys() - {NOTE}, progress)
         folder.remove()
 
     def set_aside(self, folder: StepFolder, reason: str, progress: Progress) -> Location:
         """Moves a step out of the run's sight, and returns where it is now."""
         when = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
-        target = self.run / SET_ASIDE / f"{folder.step}.{reason}.{when}-{uuid.uuid4().hex[:4]}"
+        target = self.run / SET_ASIDE / f"{folder.step}.{reason}.{when}-{new_id()[:4]}"
         self.move(folder.location, target, progress)
         return target
 
@@ -111,8 +112,6 @@ def in_the_way(folder: StepFolder) -> str:
 class ByRename(Commit):
     """A step is written under a temporary name, and renamed."""
 
-    retires_at_once = True
-
     def staging(self, step: int) -> Location:
         return self.run / f"{self.names.of(step)}{OUR_TEMPORARY}{self.launch_id}"
 
@@ -133,7 +132,7 @@ class ByRename(Commit):
 
     def retire(self, folder: Location) -> Location:
         name = self.names.of(listing.number_in(folder.name) or 0)
-        leftover = self.run / f"{name}{OUR_TEMPORARY}{uuid.uuid4().hex[:16]}"
+        leftover = self.run / f"{name}{OUR_TEMPORARY}{new_id()}"
         folder.rename(leftover)
         return leftover
 
@@ -143,8 +142,6 @@ class ByRename(Commit):
 
 class ByMarker(Commit):
     """A step is written in place, between a note that says "unfinished" and Orbax's commit marker."""
-
-    retires_at_once = False
 
     def staging(self, step: int) -> Location:
         return self.target(step)
@@ -163,7 +160,8 @@ class ByMarker(Commit):
         guard()  # a newer launch may be writing the same step
         found = listing.examine(self.staging(step), step)
         if found.ours and found.state is State.UNFINISHED:
-            self.erase(found.location, progress)
+            # The note stays until the next launch, so that an upload which arrives late makes no step.
+            found.location.remove_files(found.location.files().keys() - {NOTE}, progress)
 
     def retire(self, folder: Location) -> Location:
         (folder / NOTE).write_bytes(self.launch_id.encode())

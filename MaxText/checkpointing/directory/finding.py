@@ -75,7 +75,7 @@ def _nearby(location: Location) -> str:
 
 def open_folder(location: Location) -> Checkpoint:
     """Opens a step or a tree, with the reader for whoever wrote it."""
-    names = location.children()
+    names = location.entries()
     if manifest.FILE in names or manifest.TREE_FILE in names:
         try:
             ours = NativeCheckpoint(location, alone=manifest.FILE not in names)
@@ -101,6 +101,6 @@ def naming_damage(location: Location) -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        if not location.exists():
+        if not location.exists() or listing.is_unfinished(location, location.entries()):
             raise StorageError(f"{location} was deleted while it was being read.") from error
         raise DamageError(f"{location} is damaged: {error}") from error

@@ -4,29 +4,29 @@ import dataclasses
 import enum
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.storage import Location
 from ..arrays.checksums import checksum
 from ..arrays.tree import STATE_NAMES
 from ..format import manifest, ocdbt_writer
-from ..format.orbax_metadata import MARKER, STEP_METADATA, TREE_METADATA
+from ..format.orbax_metadata import MARKER, STEP_METADATA, TEMPORARY, TREE_METADATA
 from ..format.stock import old_layouts
 from ..format.stock.checkpoint import ARRAY_FILES
 
 SET_ASIDE = "set_aside"
 NOTE = "_UNFINISHED"
 """In a folder that is being written or erased in place. It holds the id of the launch that does so."""
-_TEMPORARY = ".orbax-checkpoint-tmp"  # stock Orbax ignores such folders
-OUR_TEMPORARY = f"{_TEMPORARY}-maxtext-"
+OUR_TEMPORARY = f"{TEMPORARY}-maxtext-"
 
 _USUAL_PREFIX = r"(?i:(?:\w+[_.-])??(?:checkpoint|ckpt|chkpt|step|iter|iteration)[_.=-]?)"
-_NAME = re.compile(rf"(|{_USUAL_PREFIX}|.+?[_-])([0-9]+)({re.escape(_TEMPORARY)}.*)?")
+_NAME = re.compile(rf"(|{_USUAL_PREFIX}|.+?[_-])([0-9]+)({re.escape(TEMPORARY)}.*)?")
 _WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|ckpt|distcp|npz|msgpack|pkl|eqx|h5|index)")
 _NAMED_AS_CHECKPOINT = re.compile(
     rf"{_USUAL_PREFIX}[0-9].*|(?i:checkpoints?|ckpts?|latest|last)(\..*)?|.*[0-9]\.\w+"
 )
+_SET_ASIDE_NAME = re.compile(r"([0-9]+)\.[a-z]+\.[0-9T]+-[0-9a-f]+")
 _FLAX_FILE = re.compile(r".+[_-][0-9]+")
 _TREE_FILES = {TREE_METADATA, ocdbt_writer.MANIFEST, old_layouts.FILE}
 
@@ -47,6 +47,7 @@ class StepFolder:
     location: Location
     state: State
     ours: bool
+    """Whether this package wrote it. A link leads to some other run's step, and is not."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,24 +66,32 @@ def number_in(name: str) -> int | None:
     return int(found[2]) if (found := _NAME.fullmatch(name)) else None
 
 
-def scan(run: Location, names: StepNames | None = None, skip: Iterable[str] = ()) -> list[StepFolder]:
-    """The run's numbered folders, but for those to `skip`, oldest first.
+def scan(run: Location, names: StepNames | None = None) -> list[StepFolder]:
+    """The run's numbered folders, oldest first."""
+    return sort_out(run.entries(), names or StepNames(), lambda name, step: examine(run / name, step))
+
+
+def sort_out(
+    listed: Iterable[str], names: StepNames, look: Callable[[str, int], StepFolder]
+) -> list[StepFolder]:
+    """As `scan`, for one who has the listing, and may know a folder without examining it.
 
     With a writer's `names`, and no other prefix, its steps count. So do those with no prefix or a usual one,
     unless the writer has a prefix itself. Steps with any other prefix, such as `best_100`, count only if
     there are no others; and so do copies of our own steps that someone has given a prefix.
     """
-    own, skip = (names or StepNames()).prefix, set(skip)
-    numbered = [found for name in run.children() if name not in skip and (found := _NAME.fullmatch(name))]
+    own, numbered = names.prefix, list(filter(None, map(_NAME.fullmatch, listed)))
 
-    def look(wanted: Iterable[re.Match[str]]) -> dict[StepFolder, str]:
-        return dict(for_each(wanted, lambda found: (examine(run / found[0], int(found[2])), found[1])))
+    def prefixes_of(wanted: Iterable[re.Match[str]]) -> dict[StepFolder, str]:
+        found = for_each(wanted, lambda name: (look(name[0], int(name[2])), name[1]))
+        # A bucket has no empty folders, though some servers go on listing them.
+        return {x: y for x, y in found if x.location.capabilities.file_system or x.state is not State.EMPTY}
 
-    usual = look(x for x in numbered if x[1] == own or (not own and re.fullmatch(_USUAL_PREFIX, x[1])))
+    usual = prefixes_of(x for x in numbered if x[1] == own or (not own and re.fullmatch(_USUAL_PREFIX, x[1])))
     counted = [folder for folder, prefix in usual.items() if prefix == own or not folder.ours]
-    if own or skip or any(folder.state is State.COMMITTED for folder in counted):
+    if own or any(folder.state is State.COMMITTED for folder in counted):
         return sorted(counted)
-    every = usual | look(x for x in numbered if x[1] and not re.fullmatch(_USUAL_PREFIX, x[1]))
+    every = usual | prefixes_of(x for x in numbered if x[1] and not re.fullmatch(_USUAL_PREFIX, x[1]))
     prefixes = {prefix for folder, prefix in every.items() if folder.state is State.COMMITTED}
     others = {folder for folder, prefix in every.items() if prefixes == {prefix}}
     return sorted({*counted, *others})
@@ -94,39 +103,46 @@ def committed(folders: Iterable[StepFolder]) -> dict[int, StepFolder]:
     return {folder.step: folder for folder in ranked if folder.state is State.COMMITTED}
 
 
+def set_aside_in(run: Location) -> list[StepFolder]:
+    """By their names alone, which are STEP.REASON.TIME."""
+    found = filter(None, map(_SET_ASIDE_NAME.fullmatch, (run / SET_ASIDE).entries()))
+    return sorted(StepFolder(int(x[1]), run / SET_ASIDE / x[0], State.SET_ASIDE, ours=True) for x in found)
+
+
 def scan_set_aside(run: Location) -> list[StepFolder]:
-    """Their names are STEP.REASON.TIME. One that is unfinished is a copy that was interrupted."""
+    """One that is unfinished is a copy that was interrupted."""
 
-    def look(match: re.Match[str]) -> StepFolder:
-        location = run / SET_ASIDE / match[0]
-        noted = any(name.startswith(NOTE) for name in location.children())
-        state = State.UNFINISHED if noted else State.SET_ASIDE
-        return StepFolder(int(match[1]), location, state, ours=True)
+    def look(folder: StepFolder) -> StepFolder:
+        noted = any(name.startswith(NOTE) for name in folder.location.entries())
+        return dataclasses.replace(folder, state=State.UNFINISHED) if noted else folder
 
-    names = (
-        re.fullmatch(r"([0-9]+)\.[a-z]+\.[0-9T]+-[0-9a-f]+", name) for name in (run / SET_ASIDE).children()
-    )
-    return sorted(for_each(filter(None, names), look))
+    return for_each(set_aside_in(run), look)
 
 
-def examine(location: Location, step: int) -> StepFolder:
-    names = location.children()
+def examine(location: Location, step: int, was_committed: bool = False) -> StepFolder:
+    """A step that `was_committed` and has lost its marker still counts, so that a restore reports damage."""
+    names = location.entries()
     if is_unfinished(location, names):
         ours = OUR_TEMPORARY in location.name or any(name.startswith(NOTE) for name in names)
         return StepFolder(step, location, State.UNFINISHED, ours)
-    ours = manifest.FILE in names and not location.is_link  # a link leads to some other run's step
-    return StepFolder(step, location, _state(location, names), ours)
+    # On a disk, its name proves that it was committed. In a bucket, a failed save's upload may arrive late.
+    is_proved = was_committed or location.capabilities.file_system
+    state = _state(location, names, State.COMMITTED if is_proved else State.UNFINISHED)
+    ours = state is State.COMMITTED and manifest.FILE in names and not location.is_link
+    return StepFolder(step, location, state, ours)
 
 
 def is_unfinished(location: Location, names: list[str]) -> bool:
     """Whether a folder with these contents says so itself. A kill may have left the note half written."""
     noted = NOTE in names or (len(names) == 1 and names[0].startswith(NOTE))
-    return _TEMPORARY in location.name or (noted and MARKER not in names)
+    return TEMPORARY in location.name or (noted and MARKER not in names)
 
 
-def _state(location: Location, names: list[str]) -> State:
-    if manifest.FILE in names or MARKER in names:
+def _state(location: Location, names: list[str], without_marker: State) -> State:
+    if MARKER in names:
         return State.COMMITTED
+    if manifest.FILE in names:
+        return without_marker
     if STEP_METADATA in names:
         return State.COMMITTED if _has_commit_time(location) else State.UNFINISHED
     if location.is_link and not location.exists():
@@ -143,7 +159,7 @@ def _state(location: Location, names: list[str]) -> State:
         return State.EMPTY
     # What a cleaner has left of a step counts, so that a restore reports its damage.
     remains = {*STATE_NAMES, manifest.ITERATOR} & set(names)
-    return State.COMMITTED if any((location / name).children() for name in remains) else State.OTHER
+    return without_marker if any((location / name).children() for name in remains) else State.OTHER
 
 
 def _has_commit_time(location: Location) -> bool:
@@ -177,6 +193,8 @@ def _lookalike(location: Location) -> str | None:
     as_step = numbered and (not numbered[1] or re.fullmatch(_USUAL_PREFIX, numbered[1]))
     if state is State.DANGLING or (state is State.EMPTY and as_step):
         return f"{location} is {state}" + "; a cleaner may have purged its files" * (state is State.EMPTY)
+    if state is State.UNFINISHED and manifest.FILE in (names := location.entries()):
+        return None if is_unfinished(location, names) else f"{location} lacks {MARKER}; was it copied whole?"
     if state is not State.OTHER:
         return None
     if not numbered and committed(scan(location)):
@@ -187,10 +205,10 @@ def _lookalike(location: Location) -> str | None:
     return None
 
 
-def identity(folder: StepFolder) -> str:
+def identity(step: int, folder: Location) -> str:
     """Tells two steps of one number apart, other writers' too: this file holds the time of the save."""
-    file = folder.location / STEP_METADATA
-    return f"{folder.step}:{checksum(file.read_bytes() if file.exists() else b''):08x}"
+    file = folder / STEP_METADATA
+    return f"{step}:{checksum(file.read_bytes() if file.exists() else b''):08x}"
 
 
 def name_steps(steps: Iterable[int]) -> str:

@@ -1,17 +1,12 @@
 """A pin is a file in a step that keeps retention and `prune` away from it. It goes wherever the step does."""
 
-import time
 from collections.abc import Collection, Mapping
 
 from ...runtime.concurrency.bounded_io import for_each
-from ...runtime.errors import UsageError
 from ...runtime.storage import Location
-from . import listing
-from .launches import lease
-from .listing import State, StepFolder
 
 FILE = "_PINNED"
-_SETTLE_SECONDS = 2.0
+TEXT = b"Retention keeps this step. `maxtext-ckpt pin RUN STEP --undo` ends that.\n"
 _MOST_HELD = 4
 _HELD = b"The job keeps this step, since trouble followed it. `maxtext-ckpt pin RUN STEP --undo` ends that.\n"
 
@@ -20,21 +15,8 @@ def is_pinned(step: Location) -> bool:
     return (step / FILE).is_file()
 
 
-def pin(folder: StepFolder) -> None:
-    """Pins a committed step. It needs no lease, so a job may be running.
-
-    Raises:
-        UsageError: the job's retention had already chosen the step, and has deleted it.
-    """
-    step = folder.location
-    (step / FILE).write_bytes(b"Retention keeps this step. `maxtext-ckpt pin RUN STEP --undo` ends that.\n")
-    if (launch := lease.newest_launch(step.parent)) and launch.is_alive:
-        time.sleep(_SETTLE_SECONDS)  # the job looks for a pin just before it retires a step
-    if listing.examine(step, folder.step).state is not State.COMMITTED:
-        unpin(step)
-        if step.exists() and not step.files():  # the pin has made the folder anew
-            step.remove()
-        raise UsageError(f"The running job deleted step {folder.step} before it could be pinned.")
+def pin(step: Location) -> None:
+    (step / FILE).write_bytes(TEXT)
 
 
 def hold(run: Mapping[int, Location], steps: Collection[int]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...runtime.concurrency.bounded_io import for_each
-from ...runtime.storage import Location
+from ...runtime.storage import PARTIAL_SUFFIX, Location
 
 
 class Space(NamedTuple):
@@ -32,3 +32,12 @@ def _files(folder: Location) -> dict[Hashable, int]:
         with contextlib.suppress(FileNotFoundError):  # a running job has just deleted it
             sizes[(folder / name).file_id()] = size
     return sizes
+
+
+def unshare(older: Location, newer: Location) -> None:
+    """Gives `newer` a copy of each file that the two have in common."""
+    theirs = _files(older) if older.capabilities.file_system else {}
+    for name in newer.files() if theirs else ():
+        if (file := newer / name).file_id() in theirs:
+            file.copy_to(copy := newer / (name + PARTIAL_SUFFIX))
+            copy.rename(file)

@@ -12,7 +12,7 @@ from ..format import manifest
 from ..format.native import read_manifest
 from ..format.orbax_metadata import STEP_METADATA
 from ..format.range_reader import read_small_file
-from . import finding
+from . import finding, listing
 
 LATER_METRICS = "_LATER_METRICS.json"
 """In the step, so that it goes wherever the step does. The manifest does not cover it."""
@@ -27,11 +27,17 @@ class StepInfo:
         time: when it was saved, in seconds since the epoch.
         metrics: a dict, unless an Orbax program saved something else. None if there are none.
         ours: whether this package wrote it.
+        author: tells it from any other step of its number. None if it is too damaged to say.
     """
 
     time: float | None = None
     metrics: Any = None
     ours: bool = False
+    author: str | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, stored: manifest.Manifest, ours: bool = True) -> "StepInfo":
+        return cls(stored.time, stored.metrics, ours, f"{stored.run_id}.{stored.branch or stored.launch_id}")
 
     def with_metrics(self, later: Mapping[str, Any]) -> "StepInfo":
         return dataclasses.replace(self, metrics={**(self.metrics or {}), **later}) if later else self
@@ -39,17 +45,18 @@ class StepInfo:
 
 def read_info(step: Location) -> StepInfo:
     """Raises `DamageError` for a step of ours whose manifest is not sound."""
-    names = step.children()
+    names = step.entries()
     if manifest.FILE in names:
-        found = read_manifest(step)
-        info = StepInfo(found.time, found.metrics, ours=not step.is_link)
+        info = StepInfo.of(read_manifest(step), ours=not step.is_link)
     elif finding.was_ours(step, names):
         raise DamageError(f"{manifest.FILE} is missing")
     else:
         metadata = _json(step, STEP_METADATA) if STEP_METADATA in names else {}
         metrics = _json(step, _ORBAX_METRICS) if "metrics" in names else metadata.get("metrics")
         nanoseconds = metadata.get("init_timestamp_nsecs")
-        info = StepInfo(nanoseconds / 1e9 if isinstance(nanoseconds, int) else None, metrics or None)
+        time = nanoseconds / 1e9 if isinstance(nanoseconds, int) else None
+        author = listing.identity(listing.number_in(step.name) or 0, step)
+        info = StepInfo(time, metrics or None, author=author)
     return info.with_metrics(_json(step, LATER_METRICS)) if LATER_METRICS in names else info
 
 

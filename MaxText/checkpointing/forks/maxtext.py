@@ -5,7 +5,7 @@ from typing import Any
 
 from ...runtime.errors import MismatchError
 from ...runtime.storage import PathLike
-from ..manager.manager import CheckpointManager
+from ..manager import CheckpointManager
 from ..options import Options
 from ..restoring.loading import load
 from ..restoring.step_reader import Adaptation

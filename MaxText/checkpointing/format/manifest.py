@@ -44,7 +44,9 @@ _FIELDS = {  # the name in the file: the attribute
     "time": "time",
     "run_id": "run_id",
     "launch_id": "launch_id",
+    "branch": "branch",
     "resumed_from": "resumed_from",
+    "due_step": "due_step",
     "previous_step": "previous_step",
     "previous_identity": "previous_identity",
     "metrics": "metrics",
@@ -89,9 +91,13 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     step: int
     time: float
-    run_id: str
-    launch_id: str
+    run_id: str = ""
+    launch_id: str = ""
+    branch: str = ""
+    """Of the run's history. Before format 3, the launch's id served as that."""
     resumed_from: int | None = None
+    due_step: int | None = None
+    """In a local step: the newest one that the checkpoint folder was to get by then."""
     previous_step: int | None = None
     """The newest step in the checkpoint folder when this one was taken."""
     previous_identity: str | None = None

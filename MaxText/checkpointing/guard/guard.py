@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from ...runtime.job.agreement import Channel
-from ..manager.manager import CheckpointManager
+from ..manager import CheckpointManager
 from ..restoring.step_reader import Restored
 from . import redone, rollback, spikes
 from .results import hash_of
@@ -17,18 +17,21 @@ _LAST_LOSS = "last_loss"
 
 
 class Guard:
-    """Finds spikes, steps that are not finite, and redone steps that differ. It lasts for one launch.
+    """Finds spikes, steps that are not finite, and redone steps that differ. It lasts until a rollback.
 
         with CheckpointManager(folder, options) as manager:
-            restored = manager.restore(state, batches)
-            with Guard(manager, restored, max_rollbacks=3) as guard:
-                try:
-                    for step in range(restored.step + 1 if restored else 0, steps):
-                        state, loss = train_step(state, next(batches))
-                        guard.check(step, loss)
-                        manager.save(step, state, batches, metadata=guard.metadata())
-                except Trouble as trouble:
-                    guard.roll_back(trouble)  # then begin again, with a new manager
+            while True:
+                restored = manager.restore(state, batches)
+                state, start = (restored.state, restored.step + 1) if restored else (state, 0)
+                with Guard(manager, restored, max_rollbacks=3) as guard:
+                    try:
+                        for step in range(start, steps):
+                            state, loss = train_step(state, next(batches))
+                            guard.check(step, loss)
+                            manager.save(step, state, batches, metadata=guard.metadata())
+                        break
+                    except Trouble as trouble:
+                        guard.roll_back(trouble)
 
     All processes make the same calls, with the same numbers.
 
@@ -129,7 +132,7 @@ class Guard:
         }
 
     def roll_back(self, trouble: Trouble) -> None:
-        """Closes the manager, and takes the run back to a step before the trouble.
+        """Takes the run back to a step before the trouble. Restore next, and make another guard.
 
         The first time, the same batches are trained again. If the trouble recurs, they are skipped.
 

@@ -21,8 +21,8 @@ import numpy as np
 from ...runtime.errors import CheckpointError
 from ...runtime.journal import Journal
 from ...runtime.log import logger
-from ..directory.launches import lease
-from ..manager.manager import CheckpointManager
+from ..manager import CheckpointManager
+from ..run import lease
 from .results import Result, Results, hash_of, line, name_launch
 
 _FILE = f"{lease.FOLDER}/steps.jsonl"

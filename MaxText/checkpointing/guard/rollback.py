@@ -4,10 +4,10 @@ On the main thread of every process, once the running saves have finished:
 
 1. Process 0 counts the run's earlier rollbacks. With none left, or no step to go back to, the job stops.
 2. All name the documents of the last batches.
-3. All close their managers, and process 0 rewinds the run as `maxtext-ckpt rewind` does. It skips batches
+3. The manager rewinds the run, and keeps its lease and any request to stop. It skips batches
    only if there is evidence of trouble at this step and batch already.
 4. Process 0 writes the evidence. A new file uses up a rollback.
-5. The loop begins a new launch in the same process. If that gets past the step with nothing skipped, the
+5. The loop restores, and trains again in the same process. If it gets past the step with nothing skipped, the
    hardware of the first try is recorded as suspect.
 
 The evidence comes after the rewind, so that no kill makes one try count as two.
@@ -23,9 +23,8 @@ from ...runtime.errors import UsageError
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ...runtime.storage import Location
-from ..directory.launches import lease
-from ..manager.manager import CheckpointManager
-from ..tiers.rewinding import rewind
+from ..manager import CheckpointManager
+from ..run import lease
 from .results import name_launch
 
 FOLDER = f"{lease.FOLDER}/rollbacks"
@@ -101,7 +100,6 @@ class Rollbacks:
         return Plan(trouble, saved[0], has_recurred, used + 1)
 
     def carry_out(self, plan: Plan) -> None:
-        """Closes the manager."""
         manager, channel, trouble, step = self._manager, self._channel, plan.trouble, plan.step
         count = min(trouble.step - step, _MOST_SKIPPED) if self._count is None else self._count
         after = max(step, trouble.step - count)  # as early as they can begin, and still take in the trouble
@@ -122,9 +120,7 @@ class Rollbacks:
             news = f"Going back to step {step}, and {how} (rollback {plan.number} of {self._most})"
             logger.warning("%s. %s; see %s.", trouble, news, file)
 
-        manager.close(f"rolled back: {trouble}")
-        channel.run("ending the launch", lambda _: None)
-        channel.lead("rewinding", lambda _: len(rewind(manager.directory, step, skip, skip_after=after)))
+        manager.rewind(step, skip, skip_after=after, cause=f"rolled back: {trouble}")
         channel.lead(f"writing {file}", lambda _: _write(file, evidence))
 
     def passed(self, step: int) -> None:

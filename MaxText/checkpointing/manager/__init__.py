@@ -1,23 +1,26 @@
 """`CheckpointManager`: when to save, saving in the background, and which step to resume from.
 
-It may import `tiers` and all below it. Both protocols are numbered here. "All" is every process, and a vote
-is one phase of `runtime/job/agreement.py`; the caller's thread is the training loop's.
+A manager is a `reader`, or a `writer`, which is a reader with a launch. This package may import `run` and all
+below it. Both protocols are numbered here. "All" is every process, and a vote is one phase of
+`runtime/job/agreement.py`; the caller's thread is the training loop's.
 
 A save:
 
 1. All, caller's thread (`schedule`): is one due? If not, `save` returns with no I/O.
-2. All, caller's thread (`background`): wait for this tier's previous save, refuse a step that is not the
-   newest, and claim the folder if that has not been done.
+2. All, caller's thread (`saver`): wait for this tier's previous save, and refuse a step that is not the
+   newest.
 3. All, caller's thread (`saving/items`, `saving/snapshot`): copy the items and this process's share of the
-   arrays. One vote compares the processes' trees (`arrays/sharding_checks`). Here the pause ends.
+   arrays. One vote compares the processes' trees (`arrays/sharding_checks`). The first save since a
+   restore claims the folder and begins a branch of the history. Here the pause ends.
 4. Process 0, background (`directory/commit`): check the lease, and make the staging folder. A vote.
 5. All, background (`saving/data_files`): write and sync the chunks and the iterators' states. The vote
    carries each process's rows of the chunk table.
 6. Process 0, background (`saving/step_writer`): write the chunk table, Orbax's index and metadata, and the
-   manifest; sync; check the lease; rename the folder or write the marker. A vote. Now the step counts.
-7. Process 0, background (`tiers/keeper`): choose the steps that are no longer kept, and hand them to the
+   manifest; see that every file is there; sync; check the lease; rename the folder or write the marker. A
+   vote. Now the step counts.
+7. Process 0, background (`run/launch`): choose the steps that are no longer kept, and hand them to the
    janitor's thread. A vote.
-8. All, background (`background`): call `on_event`.
+8. All, background (`lane`): call `on_event`.
 
 The local tier (`tiers/local`) does 4 to 7 on every process, for its own part on its own disk.
 
@@ -33,3 +36,8 @@ A restore:
 6. All, caller's thread (`resume`): after damage, go back to 2 with the next older step. Then claim the
    folder; if an older job has saved a newer step meanwhile, go back to 1. Set the damaged steps aside.
 """
+
+from .lane import Event
+from .manager import CheckpointManager
+
+__all__ = ["CheckpointManager", "Event"]

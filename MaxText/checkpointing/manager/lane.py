@@ -14,7 +14,7 @@ from ...runtime.job.agreement import Channel
 from ...runtime.log import format_bytes, logger
 from ..options import Options
 from ..saving.draft import Draft
-from ..tiers.tier import Tier
+from ..tiers import Tier
 
 _this_thread = threading.local()
 
@@ -40,6 +40,12 @@ class Event:
     seconds: float
 
 
+def finished() -> Future[None]:
+    done = Future[None]()
+    done.set_result(None)
+    return done
+
+
 class Lane:
     """It has a channel of its own, so that a slow save to one tier never delays the other."""
 
@@ -55,9 +61,9 @@ class Lane:
         """The threads that have learnt how the last save ended."""
 
     @property
-    def running(self) -> Future[None] | None:
+    def running(self) -> Future[None]:
         """The last save that was started."""
-        return self._saved
+        return self._saved or finished()
 
     def start(self, draft: Draft, called: float) -> None:
         """Ends the pause of a save that was called for at that `time.perf_counter()`."""

@@ -1,131 +1,142 @@
-"""Finding the newest step that can be restored, in either tier."""
+"""Finding the newest step that can be restored, in either tier. It changes nothing."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
 
 from ...runtime.errors import DamageError, StorageError, UsageError, listing
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
+from ...runtime.storage import Location
+from ..directory.finding import open_folder
 from ..directory.listing import name_steps
+from ..format.checkpoint import Checkpoint
 from ..options import Options
 from ..restoring.step_reader import Request, Restored, restore
-from ..tiers.durable import DurableSteps, DurableTier
-from ..tiers.tier import Offer, Source
-from .background import Saver
+from ..run import History, view
+from ..tiers import LocalTier, Offer
 
 _SETTLE_SECONDS = 5.0
 
 
+@dataclasses.dataclass
 class Resume:
-    """One restore by a manager. Without a `saver`, nothing is changed and the local tier is not consulted.
+    """One restore by a manager.
 
-    The folder is claimed only once a step has been read, so a launch that does not fit stops no other job.
+    Attributes:
+        look: lists the run anew, and gives all processes the same history.
+        chosen: the step that was restored.
+        damaged: why each newer step in the run's folder was not.
     """
 
-    def __init__(
-        self, channel: Channel, durable: DurableSteps, saver: Saver | None, options: Options, request: Request
-    ) -> None:
-        self._channel, self._durable, self._saver = channel, durable, saver
-        self._options, self._request = options, request
-        self._writer = durable if isinstance(durable, DurableTier) else None
-        self._damaged: dict[int, str] = {}
-        self._useless: set[Offer] = set()
+    channel: Channel
+    run: Location
+    look: Callable[[], History]
+    request: Request
+    options: Options
+    local: LocalTier | None = None
+    history: History = dataclasses.field(default_factory=History)
+    chosen: Offer | None = None
+    damaged: dict[int, str] = dataclasses.field(default_factory=dict)
+    _useless: set[Offer] = dataclasses.field(default_factory=set)
 
     def exactly(self, step: int) -> Restored:
-        offers = {offer.step: offer for offer in self._durable.offers(self._channel)}
-        if step not in offers:
+        self.history = self.look()
+        if step not in self.history.steps and self.local:
+            for offer in self.local.offers(self.channel):
+                if offer.step == step and (restored := self._try_local(self.local, offer)):
+                    return restored
+        if step not in self.history.steps:
             raise UsageError(
-                f"There is no step {step} in {self._durable.location}; it has {name_steps(offers)}."
+                f"There is no step {step} in {self.run}; it has {name_steps(self.history.steps)}."
             )
         try:
-            restored = self._restore(self._durable, offers[step], f"step {step}")
+            return self._restore(step)
         except DamageError as error:
-            raise DamageError(f"Step {step} in {self._durable.location} is damaged: {error}") from error
-        if self._writer and self._saver:
-            self._writer.claim(self._channel)
-            self._saver.resumed(restored, None)
-        return restored
+            if self._has_gone(step):
+                raise StorageError(
+                    f"Step {step} in {self.run} was deleted while it was being read."
+                ) from error
+            raise DamageError(f"Step {step} in {self.run} is damaged: {error}") from error
 
     def newest(self) -> Restored | None:
-        """Sets damaged steps aside only once an older one has proved good, so no restart finds none."""
-        restored, chosen = self._newest_good()
-        if self._writer and not self._writer.is_claimed:
-            self._writer.claim(self._channel)
-            if self._best_offer() != chosen:  # the older job has gone on meanwhile
-                restored = None
-                restored, chosen = self._newest_good()
-        for step in self._damaged if restored else ():
-            message = f"Falling back to step {restored and restored.step} from the damaged step {step}"
-            if self._writer and step in self._writer.steps:
-                message += (
-                    f", which was set aside as {self._writer.set_aside(self._channel, step, 'damaged')}"
-                )
-            self._warn(f"{message}.")
-        if self._saver:
-            self._saver.resumed(restored, chosen[0] if chosen and chosen[1] else None)
-        return restored
-
-    def _newest_good(self) -> tuple[Restored | None, tuple[Offer, bool] | None]:
-        # Listed anew after each failure: another job's retention may have moved on.
-        while best := self._best_offer():
-            offer, is_local = best
-            for purged in set(self._durable.purged_above(offer.step)) - self._damaged.keys():
+        while offer := self.best_offer():
+            for purged in set(view.purged_above(self.run, self.history, offer.step)) - self.damaged.keys():
                 self._note_damage(purged, "it holds no files; a cleaner may have purged them")
-            if restored := self._try_local(offer) if is_local else self._try_durable(offer):
-                return restored, best
-            self._channel.settle(_SETTLE_SECONDS)  # or its readers' memory would add to the next attempt's
-        if self._damaged:
-            reasons = listing([f"step {step}: {reason}" for step, reason in self._damaged.items()])
+            if (
+                restored := self._try_local(self.local, offer)
+                if self.local and offer.key
+                else self._try(offer)
+            ):
+                return restored
+            self.channel.settle(_SETTLE_SECONDS)  # or its readers' memory would add to the next attempt's
+        if self.damaged:
+            reasons = listing([f"step {step}: {reason}" for step, reason in self.damaged.items()])
             raise DamageError(
-                f"Every step in {self._durable.location} is damaged:{reasons}\nNothing was changed. To start "
-                "afresh, move them away or use another folder."
+                f"Every step in {self.run} is damaged:{reasons}\nNothing was changed. To start afresh, move "
+                "them away or use another folder."
             )
-        self._durable.require_nothing_saved(self._channel)
-        return None, None
-
-    def _best_offer(self) -> tuple[Offer, bool] | None:
-        """The newest that has not failed, and whether it is local.
-
-        Of two with one number, the local is nearer.
-        """
-        offers = [(x, False) for x in self._durable.offers(self._channel) if x.step not in self._damaged]
-        if self._saver and self._saver.local:
-            with self._saver.tolerating_local_stall():
-                offers += [
-                    (x, True) for x in self._saver.local.offers(self._channel) if x not in self._useless
-                ]
-        return max(offers, key=lambda found: (found[0].step, found[1]), default=None)
-
-    def _restore(self, tier: Source, offer: Offer, name: str) -> Restored:
-        return restore(
-            self._channel, tier.open(self._channel, offer, self._request), self._request, self._options, name
-        )
-
-    def _try_durable(self, offer: Offer) -> Restored | None:
-        try:
-            return self._restore(self._durable, offer, f"step {offer.step}")
-        except DamageError as error:
-            self._note_damage(offer.step, str(error))
-            return None
-
-    def _note_damage(self, step: int, reason: str) -> None:
-        message = f"Step {step} in {self._durable.location} is damaged: {reason}"
-        if not self._options.checkpoint_fallback:
-            raise DamageError(f"{message}\nWith checkpoint_fallback=true, an older step would be tried.")
-        self._warn(message)
-        self._damaged[step] = reason
-
-    def _try_local(self, offer: Offer) -> Restored | None:
-        assert self._saver
-        name, open_step = f"local step {offer.step}", None
-        try:
-            with self._saver.tolerating_local_stall():
-                if self._saver.local:
-                    open_step = self._saver.local.open(self._channel, offer, self._request)
-            if open_step:
-                return restore(self._channel, open_step, self._request, self._options, f"the {name}")
-        except (DamageError, StorageError) as error:
-            self._warn(f"The {name} cannot be used, so falling back to an older one: {error}")
-        self._useless.add(offer)
+        self.channel.lead(f"listing {self.run}", lambda _: view.require_nothing_saved(self.run))
         return None
 
-    def _warn(self, message: str) -> None:
-        if self._channel.is_leader:
+    def best_offer(self, history: History | None = None) -> Offer | None:
+        """The newest that has not failed. Of two with one number, the local one is nearer."""
+        self.history = history or self.look()
+        offers = {Offer(step) for step in self.history.steps if step not in self.damaged}
+        local = self.local.offers(self.channel) if self.local else ()
+        return max(offers.union(local) - self._useless, default=None)
+
+    def _restore(self, step: int) -> Restored:
+        source = functools.partial(open_step, self.run, self.history, step)
+        restored = restore(self.channel, source, self.request, self.options, f"step {step}")
+        self.chosen = Offer(step)
+        return restored
+
+    def _try(self, offer: Offer) -> Restored | None:
+        try:
+            return self._restore(offer.step)
+        except DamageError as error:
+            if not self._has_gone(offer.step):
+                self._note_damage(offer.step, str(error))
+            return None
+
+    def _has_gone(self, step: int) -> bool:
+        """Another job's retention or rewind may have taken it, and may have saved its number again."""
+        now = self.look().steps.get(step)
+        return now is None or now.info.author not in (None, self.history.steps[step].info.author)
+
+    def _note_damage(self, step: int, reason: str) -> None:
+        message = f"Step {step} in {self.run} is damaged: {reason}"
+        if not self.options.checkpoint_fallback:
+            raise DamageError(f"{message}\nWith checkpoint_fallback=true, an older step would be tried.")
+        self.warn(message)
+        self.damaged[step] = reason
+
+    def _try_local(self, local: LocalTier, offer: Offer) -> Restored | None:
+        name, gathered = f"local step {offer.step}", None
+        self._useless.add(offer)
+        try:
+            with local.tolerating_stall():
+                gathered = local.open(self.channel, offer, self.request)
+            if gathered is None:
+                return None
+            if objection := self.history.objection_to(gathered.manifest):
+                raise DamageError(objection)
+            restored = restore(self.channel, lambda: gathered, self.request, self.options, f"the {name}")
+        except (DamageError, StorageError) as error:
+            self.warn(f"The {name} cannot be used, so falling back to an older one: {error}")
+            return None
+        self._useless.remove(offer)
+        self.chosen = offer
+        return restored
+
+    def warn(self, message: str) -> None:
+        if self.channel.is_leader:
             logger.warning("%s", message)
+
+
+def open_step(run: Location, history: History, step: int) -> Checkpoint:
+    source = open_folder(run / history.steps[step].name)
+    if source.step != step:
+        raise DamageError(f"its manifest is that of step {source.step}")
+    return source

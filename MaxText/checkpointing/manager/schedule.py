@@ -11,8 +11,8 @@ from ...runtime.job import preemption
 from ...runtime.job.agreement import Channel
 from ...runtime.job.step_call import Moment, StepCall
 from ...runtime.log import logger
-from ..directory.launches.mailbox import Kind, Mailbox, Note
 from ..options import Options
+from ..run import Kind, Mailbox, Note
 
 
 class _Call:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ...runtime.errors import UsageError
 from ...runtime.log import logger
-from ..directory.launches.skips import Skips
 from ..format.iterator_state import is_iterator
+from ..run import Skips
 from ..saving.items import Declared
 
 _WAY_OUT = "or take the skip back with `maxtext-ckpt rewind RUN --undo`."
@@ -30,12 +30,12 @@ class Skipper:
 
     def after_save(self, skips: Skips, step: int, items: Iterable[Any]) -> None:
         if self._passed is None or step > self._passed:
-            self._skip(skips, step, _iterators(items))
+            self._skip(skips, step, iterators_among(items))
 
-    def after_restore(self, skips: Skips, step: int, items: Iterable[Any]) -> None:
+    def after_restore(self, skips: Skips, step: int, iterators: list[Any]) -> None:
         """A restore without the data position may be an evaluator's, and is no error yet."""
         self._passed = step - 1
-        if iterators := _iterators(items):
+        if iterators:
             self._skip(skips, step, iterators)
 
     def _skip(self, skips: Skips, step: int, iterators: list[Any]) -> None:
@@ -44,7 +44,7 @@ class Skipper:
         self._passed = step
 
 
-def _iterators(items: Iterable[Any]) -> list[Any]:
+def iterators_among(items: Iterable[Any]) -> list[Any]:
     return list(filter(is_iterator, (item.value if isinstance(item, Declared) else item for item in items)))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from orbax.checkpoint import PyTreeCheckpointHandler, checkpoint_manager
 from orbax.checkpoint._src.asyncio_utils import run_sync
+from orbax.checkpoint._src.checkpoint_managers.preservation_policy import PreserveAll
 from orbax.checkpoint._src.handlers.checkpoint_handler import default_typestr
 from orbax.checkpoint._src.handlers.composite_checkpoint_handler import get_legacy_handler_wrapper
 from orbax.checkpoint._src.metadata.tree import TreeMetadata
@@ -18,6 +19,7 @@ from orbax.checkpoint.experimental.v1._src.handlers.stateful_checkpointable_hand
 from orbax.checkpoint.experimental.v1._src.training import checkpointer
 
 __all__ = [
+    "PreserveAll",
     "StatefulCheckpointableHandler",
     "TreeMetadata",
     "default_typestr",

@@ -2,28 +2,28 @@
 
 import dataclasses
 import datetime
-import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orbax.checkpoint as ocp
 
-from ..directory.step_info import StepInfo
+from ..directory.listing import StepNames
 from ..options import Options
-from ..tiers import retention
-from ..tiers.retention import Candidate
+from ..run import Step, retention
+from . import internals
 
 Info = Any
 """Orbax's `CheckpointInfo`: a step, its time and its metrics."""
 
 
-def info_of(step: int, stored: StepInfo) -> Info:
-    time = datetime.datetime.fromtimestamp(stored.time or 0, datetime.UTC)
-    return ocp.checkpoint_manager.CheckpointInfo(step, time, stored.metrics)
+def infos_of(steps: Mapping[int, Step]) -> list[Info]:
+    def time(step: Step) -> datetime.datetime:
+        return datetime.datetime.fromtimestamp(step.info.time or 0, datetime.UTC)
 
-
-def info_now(step: int, metrics: Any = None) -> Info:
-    return ocp.checkpoint_manager.CheckpointInfo(step, datetime.datetime.now(datetime.UTC), metrics)
+    return [
+        ocp.checkpoint_manager.CheckpointInfo(n, time(step), step.info.metrics) for n, step in steps.items()
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,42 +49,24 @@ class Policies:
         """The flags' periods are not asked here, since the manager knows them."""
         if not self.saving:
             return bool(context.reached_preemption)
-        return bool(self.saving.should_save(info_now(step), previous_steps=before, context=context))
+        now = ocp.checkpoint_manager.CheckpointInfo(step, datetime.datetime.now(datetime.UTC), None)
+        return bool(self.saving.should_save(now, previous_steps=before, context=context))
 
-    def kept(self, infos: Sequence[Info]) -> set[int]:
-        if self.keeping:
-            context = ocp.checkpoint_managers.PreservationContext()
-            verdicts = self.keeping.should_preserve(list(infos), context=context)
-            return {info.step for info, kept in zip(infos, verdicts, strict=True) if kept}
-        if keep := retention.by_flags(self.flags):
-            known = [Candidate(x.step, True, functools.partial(StepInfo, metrics=x.metrics)) for x in infos]
-            return set(keep(known))
-        return {info.step for info in infos}
+    def rule(self, names: StepNames) -> retention.Keep | None:
+        """None if every step is kept."""
+        keeps_all = isinstance(self.keeping, internals.PreserveAll)
+        if keeps_all or not (keep := self._preserved if self.keeping else retention.by_flags(self.flags)):
+            return None
 
+        def kept(steps: Mapping[int, Step]) -> set[int]:
+            """Steps under other names are not this program's, and a damaged one cannot be judged."""
+            spared = {n for n, step in steps.items() if step.name != names.of(n) or not step.info.author}
+            return spared.union(keep({number: step._replace(ours=True) for number, step in steps.items()}))
 
-class Departures:
-    """The steps to delete once a save is committed. As in Orbax, that is decided when the save begins."""
+        return kept
 
-    def __init__(self) -> None:
-        self._newest_first: list[tuple[int, set[int]]] = []
-
-    def __contains__(self, step: int) -> bool:
-        return any(step in going for _, going in self._newest_first)
-
-    def plan(self, saved: int, going: set[int], present: set[int]) -> None:
-        """The previous save may still be running. What it was to delete stays due."""
-        overdue = {step for step in present if step in self} - {saved}
-        self._newest_first = [(saved, going | overdue), *self._newest_first[:1]]
-
-    def withdraw(self) -> None:
-        """For a save that was planned, but has not begun."""
-        self._newest_first = self._newest_first[1:]
-
-    def forget(self) -> None:
-        self._newest_first = []
-
-    def keep(self, candidates: Sequence[Candidate]) -> set[int]:
-        """The manager's rule. A step too damaged to give its time and metrics is not judged."""
-        steps = {each.step for each in candidates}
-        going = next((going for saved, going in self._newest_first if saved in steps), set())
-        return {x.step for x in candidates if x.step not in going or (x.ours and not x.info().ours)}
+    def _preserved(self, steps: Mapping[int, Step]) -> set[int]:
+        verdicts = self.keeping.should_preserve(
+            infos_of(steps), context=ocp.checkpoint_managers.PreservationContext()
+        )
+        return set(itertools.compress(steps, verdicts))

@@ -16,7 +16,7 @@ from ..format.checkpoint import Checkpoint
 from ..options import Options
 from . import handlers, internals, v0_items
 from .errors import UsageError
-from .run import METRICS, Run, metrics_item
+from .translation import METRICS, Translation, metrics_item
 from .v0_items import DEFAULT, Handlers
 
 
@@ -77,7 +77,7 @@ class CheckpointManager:
             self._is_single = item_handlers is not None and not isinstance(item_handlers, Mapping)
         named = {DEFAULT: item_handlers} if self._is_single else item_handlers or {}
         self._handlers = Handlers(named, handler_registry)
-        self._run = Run(directory, options, flags, metadata, logger)
+        self._run = Translation(directory, options, flags, metadata, logger)
 
     @property
     def directory(self) -> epath.Path:
@@ -111,7 +111,7 @@ class CheckpointManager:
         self._run.reload()
 
     def delete(self, step: int) -> None:
-        """Takes a step out of the run. One that stock Orbax wrote is moved to `set_aside/`.
+        """Deletes a step.
 
         Raises:
             FileNotFoundError: there is no such step.
@@ -126,7 +126,7 @@ class CheckpointManager:
 
     def should_save(self, step: int) -> bool:
         """Whether `save` would save this step without `force`."""
-        return self._run.policy_says_save(step := operator.index(step)) or self._run.flags_say_save(step)
+        return self._run.is_due(operator.index(step))[0]
 
     def reached_preemption(self, step: int) -> bool:
         """Whether all processes should stop after `step`. See `Checkpointer.reached_preemption`."""
@@ -167,8 +167,9 @@ class CheckpointManager:
         if items is None and args is None:
             raise UsageError("There is nothing to save: pass args.")
         self._check_form(items, args, is_single=not isinstance(args, ocp.args.Composite))
-        durably = force or self._run.policy_says_save(step)
-        if not (durably or self._run.flags_say_save(step)):
+        is_refused = force and step in self._run.steps()  # so it says nothing of where the loop is
+        is_due, durably = (False, False) if is_refused else self._run.is_due(step)
+        if not (is_due or force):
             return False
         if step in self._run.steps():
             raise ocp.checkpoint_manager.StepAlreadyExistsError(f"{self.directory} already has step {step}.")
@@ -178,7 +179,7 @@ class CheckpointManager:
         }
         if metrics is not None and self._options.best_fn and not self._options.prevent_write_metrics:
             declared |= metrics_item(metrics, handlers.name_of(self._handlers.for_stored(METRICS)))
-        return self._run.save(step, declared, durably, metrics, custom_metadata) is not None
+        return self._run.save(step, declared, durably or force, metrics, custom_metadata) is not None
 
     def is_saving_in_progress(self) -> bool:
         """Whether a save is running in the background."""
@@ -224,14 +225,15 @@ class CheckpointManager:
             FileNotFoundError: there is no such step.
             KeyError: it lacks an item.
             MismatchError: it does not fit the target. It is a `ValueError`.
-            DamageError: it is damaged. The newest step is then set aside, if there is an older one and no
-                other job is writing here.
+            DamageError: it is damaged. If it is the newest, the next start finds the one before it.
         """
         with contextlib.ExitStack() as opened:
             run = self._run
             if directory is not None:
                 options = dataclasses.replace(self._options, read_only=True)
-                run = opened.enter_context(contextlib.closing(Run(directory, options, run.flags, None, None)))
+                run = opened.enter_context(
+                    contextlib.closing(Translation(directory, options, run.flags, None, None))
+                )
             step = _existing(run, step)
 
             def receivers(source: Checkpoint) -> dict[str, Any]:
@@ -362,12 +364,13 @@ def _completed(options: Any) -> Any:
     )
     completed = dataclasses.replace(options)
     completed.save_decision_policy = options.save_decision_policy or internals.v0_save_policy(options)
-    completed.preservation_policy = options.preservation_policy or internals.v0_keep_policy(options)
+    by_options = internals.PreserveAll() if options.max_to_keep is None else internals.v0_keep_policy(options)
+    completed.preservation_policy = options.preservation_policy or by_options
     completed.step_name_format = options.step_name_format or names
     return completed
 
 
-def _existing(run: Run, step: int | None) -> int:
+def _existing(run: Translation, step: int | None) -> int:
     """As in Orbax, a step that another job has saved since the last `reload` can be read."""
     if step is None and not run.infos:
         raise FileNotFoundError(f"There is no step at all in {run.location}.")

@@ -14,7 +14,7 @@ from ..saving.items import Declared
 from . import handlers, internals, trees
 from .errors import UsageError
 from .handlers import Checked, Handled
-from .run import METRICS
+from .translation import METRICS
 from .trees import Reading
 
 DEFAULT = "default"

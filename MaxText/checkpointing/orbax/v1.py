@@ -15,7 +15,7 @@ from ...runtime.storage import PathLike
 from ..options import Options
 from . import internals, trees, v1_items
 from .errors import UsageError, as_orbax_raises, refuse
-from .run import Run
+from .translation import Translation
 
 training = ocp.v1.training
 
@@ -76,7 +76,7 @@ class Checkpointer:
             file_options=context.file.v0(),
             multiprocessing_options=context.multiprocessing.v0(),
         )
-        self._run = Run(directory, options, flags, custom_metadata, logger)
+        self._run = Translation(directory, options, flags, custom_metadata, logger)
 
     @property
     def directory(self) -> epath.Path:
@@ -114,7 +114,7 @@ class Checkpointer:
         self._run.reload()
 
     def delete(self, step: Any, *, checkpointable_name: str | None = None, missing_ok: bool = False) -> bool:
-        """Takes a step out of the run. One that stock Orbax wrote is moved to `set_aside/`.
+        """Deletes a step.
 
         Args:
             step: its number, or one of `checkpoints`.
@@ -143,7 +143,7 @@ class Checkpointer:
 
     def should_save(self, step: Any) -> bool:
         """Whether this step would be saved without `force`."""
-        return self._run.policy_says_save(step := _number(step)) or self._run.flags_say_save(step)
+        return self._run.is_due(_number(step))[0]
 
     def reached_preemption(self, step: int) -> bool:
         """Whether all processes should stop after `step`.
@@ -210,13 +210,13 @@ class Checkpointer:
             raise UsageError("checkpointables must be a dict with something in it.")
         if (exists := step in run.steps()) and not overwrite:
             raise training.errors.StepAlreadyExistsError(f"{self.directory} already has step {step}.")
-        durably = force or run.policy_says_save(step, replacing=exists)
-        if not (durably or run.flags_say_save(step)):
+        is_due, durably = run.is_due(step, replacing=exists)
+        if not (is_due or force):
             return None
         items = v1_items.to_save(checkpointables, metrics, internals.get_context(self._context))
         if exists:
             run.delete(step)
-        saved = run.save(step, items, durably, metrics, custom_metadata)
+        saved = run.save(step, items, durably or force, metrics, custom_metadata)
         return None if saved is None else Response(saved, True)
 
     def is_saving_in_progress(self) -> bool:
@@ -255,8 +255,7 @@ class Checkpointer:
             StepNotFoundError: Orbax's, if there is no such step.
             KeyError: it lacks a checkpointable.
             MismatchError: it does not fit the target. It is a `ValueError`.
-            DamageError: it is damaged. The newest step is then set aside, if there is an older one and no
-                other job is writing here.
+            DamageError: it is damaged. If it is the newest, the next start finds the one before it.
         """
         restored = self._restore(self._find(step).step, abstract_checkpointables)
         return restored.items
@@ -282,11 +281,8 @@ class Checkpointer:
 
     def _restore(self, step: int | None, abstract: Any) -> Any:
         v1_items.check(context := internals.get_context(self._context))
-        return self._run.restore(
-            step,
-            lambda source: v1_items.to_load(abstract, source, context),
-            one_replica=context.array.loading.use_load_and_broadcast,
-        )
+        self._run.manager.options = v1_items.reading_as(context, self._run.flags)
+        return self._run.restore(step, lambda source: v1_items.to_load(abstract, source, context))
 
     def metadata(self, step: Any = None) -> Any:
         """Orbax's `CheckpointMetadata` of a step, by default the latest, with the outline of its state."""

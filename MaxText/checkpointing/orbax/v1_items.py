@@ -1,5 +1,6 @@
 """Orbax's v1 checkpointables: which handler has each, and what that and the context mean to our manager."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,12 @@ import orbax.checkpoint as ocp
 from ..format import iterator_state
 from ..format.checkpoint import Checkpoint
 from ..format.manifest import Item, ItemKind
+from ..options import Options
 from ..saving.items import Declared
 from . import handlers, internals, trees
 from .errors import UsageError, refuse
 from .handlers import Checked, Checkpointable
-from .run import METRICS, metrics_item
+from .translation import METRICS, metrics_item
 from .trees import Reading
 
 _PYTREE, _JSON = ocp.v1.handlers.PyTreeHandler, ocp.v1.handlers.JsonHandler
@@ -27,6 +29,11 @@ def check(context: Any, reads_safetensors: bool = False) -> None:
         and not reads_safetensors,
         support_rich_types=context.pytree.saving.pytree_metadata_options.support_rich_types,
     )
+
+
+def reading_as(context: Any, flags: Options) -> Options:
+    one_replica = context.array.loading.use_load_and_broadcast and flags.checkpoint_restore_mode == "direct"
+    return dataclasses.replace(flags, checkpoint_restore_mode="single_slice") if one_replica else flags
 
 
 def to_save(checkpointables: Mapping[str, Any], metrics: Any, context: Any) -> dict[str, Declared]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from ..format.iterator_state import DataIterator, by_item
 from ..options import Options
 from .array_reader import check_mode
 from .matching import Surgery
-from .step_reader import Adapter, Request, restore
+from .step_reader import Adaptation, Adapter, Request, Restored, restore
 from .template import outline
 
 _one_load_at_a_time = threading.Lock()
@@ -66,25 +66,28 @@ def load(
         DamageError: it is damaged.
         StorageError: it cannot be read just now.
     """
-    options = options or Options()
-    with _channel(path, template, options) as channel:
-        check_mode(options, channel)
+
+    def ask(item: str | None) -> Request:
+        given = (None, {item: template}) if item else (template, {})
+        iterators, changes = by_item(data_iterator), surgery or Surgery()
+        return Request(given[0], iterators, given[1], partial, changes, adapt, config, wants_state=not item)
+
+    restored = read(path, ask, options or Options())
+    return next(iter(restored.items.values()), restored.state)
+
+
+def read(path: PathLike, ask: Callable[[str | None], Request], options: Options) -> Restored:
+    """`ask` is told which item the path names, if that is not a tree."""
+
+    def sample() -> Checkpoint | None:
+        return None if find_item(path)[1] else open_checkpoint(path)
+
+    with channel_for(ask(None), options, sample) as channel:
         folder, item = channel.lead(f"looking for {path}", lambda _: _find(path))
-        location = locate(folder)
-        request = Request(
-            None if item else template,
-            by_item(data_iterator),
-            {item: template} if item else {},
-            partial,
-            surgery or Surgery(),
-            adapt,
-            config,
-            wants_state=not item,
-        )
-        with naming_damage(location):
-            restored = restore(channel, lambda: open_folder(location), request, options, str(location))
+        with naming_damage(location := locate(folder)):
+            restored = restore(channel, lambda: open_folder(location), ask(item), options, str(location))
     logger.info("Loaded %s (%s).", location, restored.summary())
-    return restored.items[item] if item else restored.state
+    return restored
 
 
 def describe(path: PathLike) -> Any:
@@ -138,28 +141,41 @@ def _find(path: PathLike) -> tuple[str, str | None]:
 
 
 @contextlib.contextmanager
-def _channel(path: PathLike, template: Any, options: Options) -> Iterator[Channel]:
-    if options.checkpoint_restore_mode == "direct" and not _spans_processes(path, template):
+def channel_for(
+    request: Request, options: Options, sample: Callable[[], Checkpoint | None]
+) -> Iterator[Channel]:
+    """This process reads alone if it can. `sample` opens what shows the shardings that no template gives."""
+    is_direct = options.checkpoint_restore_mode == "direct"
+    if jax.process_count() == 1 or (is_direct and not _spans_processes(request, sample)):
         yield Channel(options.checkpoint_timeout_seconds, Seat.alone())
         return
     with _one_load_at_a_time:
         channel = _shared_channel()
         channel.timeout = options.checkpoint_timeout_seconds
+        check_mode(options, channel)
         yield channel
 
 
-def _spans_processes(path: PathLike, template: Any) -> bool:
-    if jax.process_count() == 1:
-        return False
-    if template is None and not find_item(path)[1] and (stored := open_checkpoint(path)).state_item:
-        template = outline(stored, stored.state_item, placed=True)
+def _spans_processes(request: Request, sample: Callable[[], Checkpoint | None]) -> bool:
+    if callable(request.items):
+        return True
+    named = {
+        name: x.template if isinstance(x, Adaptation) else x for name, x in (request.items or {}).items()
+    }
+    templates = [request.template, *named.values()]
+    lacks_state = request.wants_state and request.template is None
+    if (lacks_state or any(x is None for x in named.values())) and (stored := sample()):
+        unnamed = stored.items if request.items is None else [name for name in named if named[name] is None]
+        wanted = {*unnamed, stored.state_item if lacks_state else None}
+        trees = [name for name, item in stored.items.items() if item.has_leaves and name in wanted]
+        templates += [outline(stored, name, placed=True) for name in trees]
     everyone, mesh = tuple(range(jax.process_count())), jax.sharding.get_mesh()
 
     def spans(value: Any) -> bool:
         on_active_mesh = isinstance(getattr(getattr(value, "sharding", None), "mesh", None), AbstractMesh)
         return not mesh.empty and mesh.is_multi_process if on_active_mesh else is_global(value, everyone)
 
-    return any(map(spans, jax.tree.leaves(template)))
+    return any(map(spans, jax.tree.leaves(templates)))
 
 
 @functools.cache

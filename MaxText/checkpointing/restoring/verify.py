@@ -181,3 +181,11 @@ def _check_files(stored: NativeCheckpoint) -> list[Damage]:
     if stored.location.name.isdecimal() and listing.number_in(stored.location.name) != stored.step:
         problems[manifest.FILE] = f"{manifest.FILE} is that of step {stored.step}"  # a resume would refuse it
     return [Damage(path, None, problem) for path, problem in sorted(problems.items()) if problem]
+
+
+def first_damage(step: Location) -> str | None:
+    """Reads all of it. None if it is good."""
+    try:
+        return next((found.problem for found in Verification(step).run()), None)
+    except DamageError as error:
+        return str(error)

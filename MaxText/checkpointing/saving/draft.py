@@ -42,10 +42,16 @@ class Draft:
     manifest: Manifest
     snapshot: Snapshot
     items: Items
+    loose_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    """They lie in the step, but the manifest does not cover them, since they may change."""
     begun: Future[None] = dataclasses.field(default_factory=Future)
     """Set in the background once the items that save themselves have their folders."""
     started: Future[list[Callable[[], None]]] = dataclasses.field(default_factory=Future)
     """Set in the pause once they have started, to what ends their writing."""
+
+    def stamped(self, **origin: Any) -> "Draft":
+        """With the fields of the manifest that say where it came from."""
+        return dataclasses.replace(self, manifest=dataclasses.replace(self.manifest, **origin))
 
     def start_self_saving(self, folder: Location) -> None:
         """For the training thread. An error here fails the save on all processes, so it is not raised."""
@@ -67,12 +73,8 @@ def take_draft(
     options: Options,
     chunk_bytes: int,
     writers: Group | None = None,
-    **origin: Any,
 ) -> Draft:
-    """The pause, and the vote that ends it.
-
-    `origin` has the fields of the manifest that say where it came from.
-    """
+    """The pause, and the vote that ends it."""
     with channel.preparing(phase):
         collected = items.collect(contents.items)
         flat = tree.flatten(collected.trees)
@@ -96,7 +98,6 @@ def take_draft(
         compressed=options.checkpoint_compression,
         items=collected.described,
         leaves=snapshot.leaves,
-        **origin,
     )
     # The trees are the caller's, and must be free to go.
     return Draft(manifest, snapshot, dataclasses.replace(collected, trees=dict.fromkeys(collected.trees)))

@@ -12,7 +12,6 @@ from ...runtime.job.agreement import Channel
 from ...runtime.log import format_bytes, logger
 from ...runtime.storage import Location, PathLike, locate
 from ..directory import commit, listing
-from ..directory.launches import lease
 from ..directory.listing import OUR_TEMPORARY, State, StepNames
 from ..options import Options
 from .draft import Contents, take_draft
@@ -56,12 +55,10 @@ def save(
         channel.timeout = options.checkpoint_timeout_seconds
         launch_id, renames_folders = channel.lead(f"looking at {target}", functools.partial(prepare, target))
         contents = Contents(listing.number_in(target.name) or 0, named(state, None, items), metadata=metadata)
-        origin = {"run_id": launch_id, "launch_id": launch_id, "config": as_json("config", config)}
-        draft = take_draft(
-            channel, f"saving {target}", contents, options, target.capabilities.chunk_bytes, **origin
-        )
+        draft = take_draft(channel, f"saving {target}", contents, options, target.capabilities.chunk_bytes)
+        draft = draft.stamped(run_id=launch_id, launch_id=launch_id, config=as_json("config", config))
         strategy = commit.strategy(renames_folders)(target.parent, launch_id, OneName(target.name))
-        write_step(channel, strategy, draft, options, guard=lambda: None)
+        write_step(channel, strategy, draft, options)
     logger.info("Saved %s (%s).", target, format_bytes(sum(leaf.nbytes for leaf in draft.manifest.leaves)))
 
 
@@ -75,7 +72,7 @@ class OneName(StepNames):
 
 def prepare(target: Location, progress: Progress) -> tuple[str, bool]:
     """Refuses a target that is taken. Returns an id for the save, and whether folders are renamed there."""
-    found, launch_id = listing.examine(target, 0), lease.new_id()
+    found, launch_id = listing.examine(target, 0), commit.new_id()
     if found.state is not State.EMPTY and not (found.ours and found.state is State.UNFINISHED):
         raise UsageError(f"{target} exists, and nothing is overwritten. Choose another path, or remove it.")
     target.parent.make_folder()

@@ -53,48 +53,52 @@ class Receipt(TypedDict):
     not_finite: dict[str, Flaw]
 
 
-def write_step(
-    channel: Channel,
-    commit: Commit,
-    draft: Draft,
-    options: Options,
-    guard: Guard,
-    prepare: Callable[[Progress], None] = lambda progress: None,
-    donors: Donors | None = None,
-) -> None:
-    """Writes and commits on all processes.
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """What the owner of the folder adds to a save. Process 0 calls them."""
 
-    On process 0, `prepare` runs first, and `guard` before any change. With `donors`, unchanged chunks are
-    taken over from them.
-    """
+    guard: Guard = lambda: None
+    """Before any change."""
+    prepare: Callable[[Progress], None] = lambda progress: None
+    """Before the step is begun."""
+    donors: Donors | None = None
+    """Unchanged chunks are taken over from these steps."""
+
+
+def write_step(
+    channel: Channel, commit: Commit, draft: Draft, options: Options, hooks: Hooks | None = None
+) -> None:
+    """Writes and commits on all processes."""
+    hooks = hooks or Hooks()
     step = draft.manifest.step
     folder, phase = commit.staging(step), f"saving step {step}"
     receipts: list[Receipt] = []
 
     def begin(progress: Progress) -> None:
         with _explaining(folder):
-            guard()
-            prepare(progress)
+            hooks.guard()
+            hooks.prepare(progress)
             commit.begin(step, progress)
             for name in draft.items.self_saving:
                 (folder / name).make_folder()
 
     def write(progress: Progress) -> Receipt:
         rank = channel.members.index(channel.process)
-        receipt = write_share(folder, draft, options, progress, rank, donors)
+        receipt = write_share(folder, draft, options, progress, rank, hooks.donors)
         for finish in draft.started.result() if draft.items.self_saving else ():
             finish()
             progress.advance()
         return receipt
 
     def complete(progress: Progress) -> None:
-        guard()
+        hooks.guard()
         entries = {
             name: [receipt["positions"][name] for receipt in receipts] for name in draft.items.positions
         }
-        write_metadata(folder, draft, receipts, entries, progress)
+        sizes = write_metadata(folder, draft, receipts, entries, progress)
         with _explaining(folder):
-            commit.commit(step, guard)
+            _require_whole(folder, sizes)
+            commit.commit(step, hooks.guard)
 
     try:
         try:
@@ -106,8 +110,19 @@ def write_step(
         channel.run(phase, write, receipts.extend)
         channel.lead(f"committing step {step}", complete)
     except CheckpointError:
-        _clean_up(channel, f"removing the unfinished step {step}", lambda p: commit.discard(step, guard, p))
+        _clean_up(
+            channel, f"removing the unfinished step {step}", lambda p: commit.discard(step, hooks.guard, p)
+        )
         raise
+
+
+def _require_whole(folder: Location, sizes: Mapping[str, int]) -> None:
+    """A cleaner or a person may have removed files while the job was suspended."""
+    listed = folder.files()
+    for path in (path for path, size in sizes.items() if listed.get(path, -1) < size):
+        # A mount's listing may be older than another host's file.
+        if not (folder / path).is_file() or (folder / path).size() < sizes[path]:
+            raise StorageError(f"{folder / path} was removed or cut short while the step was being written.")
 
 
 def _clean_up(channel: Channel, phase: str, discard: Callable[[Progress], None]) -> None:
@@ -166,17 +181,20 @@ def write_metadata(
     entries: Mapping[str, list[str]],
     progress: Progress,
     is_part: bool = False,
-) -> None:
+) -> dict[str, int]:
     """Writes every other file of the step, given all processes' `entries` for each iterator's index.
 
     With `is_part`, the receipts are of some processes only, and nothing is written for stock Orbax.
+    Returns the least size of each file of the step.
     """
     manifest, files, headers = draft.manifest, dict(draft.items.files), dict[str, bytes]()
+    sizes: dict[str, int] = {}
     files |= {f"{item}/{iterator_state.INDEX}": iterator_state.index(each) for item, each in entries.items()}
     for item in draft.items.trees:
         table = ChunkTable.joined([ChunkTable.decode(base64.b64decode(x["tables"][item])) for x in receipts])
         of_tree = {chunk_table.FILE: table.encode()} | ({} if is_part else _for_orbax(draft, item, table))
         files |= {f"{item}/{path}": data for path, data in of_tree.items()}
+        sizes |= {} if is_part else _data_file_sizes(manifest, item, table)
         if not (is_part or manifest.use_ocdbt):  # the manifest leaves them out, since it says what they hold
             headers |= {f"{item}/{key}": header for key, header in _headers(manifest, item).items()}
         progress.advance()
@@ -192,7 +210,18 @@ def write_metadata(
             dataclasses.replace(manifest, files=manifest.files | _checksums(copies)),
             files | copies,
         )
-    write_files(folder, files | headers | {manifests.FILE: manifest.encode()}, progress)
+    files |= {**headers, **draft.loose_files, manifests.FILE: manifest.encode()}
+    write_files(folder, files, progress)
+    return dict.fromkeys(checksums, 0) | {path: len(data) for path, data in files.items()} | sizes
+
+
+def _data_file_sizes(manifest: Manifest, item: str, table: ChunkTable) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    chunks = Numbering(leaf for leaf in manifest.leaves if leaf.item == item).chunks()
+    for chunk, row in zip(chunks, table.rows(), strict=True):
+        path = f"{item}/{row.file or zarr.chunk_key(*chunk)}"
+        sizes[path] = max(sizes.get(path, 0), row.offset + row.length)
+    return sizes
 
 
 def _for_orbax(draft: Draft, item: str, table: ChunkTable) -> dict[str, bytes]:

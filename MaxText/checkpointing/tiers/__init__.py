@@ -1,4 +1,9 @@
-"""The two places that hold a run's steps, the shared folder and each host's disk, and what they keep.
+"""What a place for steps must do, and the one on each host's own disk. The shared folder is in `run`.
 
 It may import `saving`, `restoring` and all below them.
 """
+
+from .local import LocalTier, branch_prefix
+from .tier import Offer, Tier
+
+__all__ = ["LocalTier", "Offer", "Tier", "branch_prefix"]

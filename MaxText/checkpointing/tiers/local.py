@@ -11,14 +11,14 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import jax
 
 from ...runtime.concurrency import threads
 from ...runtime.concurrency.progress import Progress
-from ...runtime.errors import CheckpointError, DamageError, UsageError, explain
+from ...runtime.errors import CheckpointError, StallError, UsageError, explain
 from ...runtime.job.agreement import Channel, name_processes
 from ...runtime.job.mesh import process_slices
 from ...runtime.log import format_bytes, logger
@@ -29,9 +29,7 @@ from ..arrays.finite import Flaws
 from ..arrays.tiling import Group, is_global, placement, whole
 from ..arrays.tree import FlatTrees
 from ..format import iterator_state
-from ..format.checkpoint import Checkpoint
 from ..format.manifest import FILE as MANIFEST_FILE
-from ..format.manifest import Manifest
 from ..format.native import read_manifest
 from ..options import Options
 from ..restoring.step_reader import Request
@@ -39,24 +37,28 @@ from ..saving.draft import Draft
 from ..saving.reuse import Donors
 from ..saving.step_writer import write_files, write_metadata, write_share
 from . import gathering
-from .durable import DurableTier
 from .mirror import Mirror
-from .tier import Offer, Tier
+from .tier import Offer, Run, Tier
 
 _LEASE_SECONDS = 2.0
 _MOST_FILE_BYTES = 64 * 2**20
-_PART = re.compile(r"([0-9]+)\.([0-9a-f]{16})\.part([0-9]+)")
+_PART = re.compile(r"([0-9]+)\.([0-9a-f]{16,})\.part([0-9]+)")
+
+
+def branch_prefix(run: Location) -> str:
+    """Tells a run's parts from those of others that use the same disks, whatever became of its records."""
+    return f"{checksum(str(run).encode()):08x}"
 
 
 class LocalTier(Tier):
-    """This process's local folder. Several processes may share one. An offer's key is its launch's id."""
+    """This process's local folder. Several processes may share one, and so may several runs."""
 
     event: Literal["local_save"] = "local_save"
 
-    def __init__(self, channel: Channel, options: Options, durable: DurableTier) -> None:
-        self._options, self._durable, self._process = options, durable, jax.process_index()
+    def __init__(self, channel: Channel, options: Options, run: Run) -> None:
+        self._options, self._run, self._process = options, run, jax.process_index()
         self.location = locate(options.local_checkpoint_directory.replace("{process}", str(self._process)))
-        if not self.location.capabilities.file_system or self.location == durable.location:
+        if not self.location.capabilities.file_system or self.location == run.location:
             raise UsageError(
                 f"local_checkpoint_directory must be a folder on this host's own disk, not {self.location}."
             )
@@ -66,12 +68,23 @@ class LocalTier(Tier):
         self.complete: Offer | None = None
         """The newest step that is whole. It stays until a newer one is whole on all hosts."""
         self._seen_by: dict[str, list[int]] = {}
-        self._earlier_launches: set[str] | None = None
+        self._branch, self.is_given_up = "", False
+        self._removable: set[str] = set()
+        """The branches whose parts may go. A launch that comes after this one may use the same disks."""
         self._flaws: dict[Offer, Flaws] = {}
         """Of the steps that stay: `complete`, and the last finite one if that is another."""
 
     def is_due(self, step: int) -> bool:
-        return step % self._options.local_checkpoint_period == 0
+        return step % self._options.local_checkpoint_period == 0 and not self.is_given_up
+
+    @contextlib.contextmanager
+    def tolerating_stall(self) -> Iterator[None]:
+        """A local disk that hangs costs the tier, not the job. One that merely fails is tried again."""
+        try:
+            yield
+        except StallError as error:
+            logger.warning("%s This launch goes on without the local tier.", error)
+            self.is_given_up = True
 
     def warn_if_fragile(self, flat: FlatTrees) -> None:
         everyone = tuple(range(jax.process_count()))
@@ -86,13 +99,14 @@ class LocalTier(Tier):
             )
 
     def staging(self, step: int) -> Location:
-        return self.location / f"{step}.{self._durable.launch_id}.part{self._process}"
+        return self.location / f"{step}.{self._run.branch}.part{self._process}"
 
     def write(self, channel: Channel, draft: Draft) -> bool:
         """A disk that fails costs a warning."""
-        new = Offer(draft.manifest.step, draft.manifest.launch_id)
+        new = Offer(draft.manifest.step, draft.manifest.branch)
         phase, part = f"saving step {new.step} locally", self.staging(new.step)
-        self._learn_earlier_launches(channel)
+        if self._branch != new.key:
+            self._begin_branch(channel)
         draft, entries = self._agree(channel, phase, draft)
         spare_files = self._share_large_positions(channel, phase, draft, entries)
 
@@ -129,33 +143,45 @@ class LocalTier(Tier):
         if not self._options.checkpoint_reuse_unchanged:
             return None, None
         suffix = f".part{self._process}"
-        mine = {x: name for name, x in self._parts().items() if name.endswith(suffix) and x != new}
+        mine = {
+            x: name
+            for name, x in self._parts().items()
+            if name.endswith(suffix) and x != new and x.key in self._removable
+        }
         source = self.complete if self.complete in mine else max(mine, default=None)
         return source, Donors(self.location / mine[source] if source else None)
 
     def tidy(self, channel: Channel) -> None:
         channel.run("deleting old local steps", lambda _: self._prune())
 
-    def _learn_earlier_launches(self, channel: Channel) -> None:
-        """Only their parts are ever removed: a launch that comes after this one may use the same disks."""
-        if self._earlier_launches is not None:
-            return
-        found: set[str] = set()
+    def _begin_branch(self, channel: Channel) -> None:
+        """Finds out which of the parts that are there may go, and which of them must stay for now."""
+        run, self._flaws = self._run, {}
+        self.complete = self.complete if self.complete and run.holds(self.complete) else None
 
         def look(progress: Progress) -> Sequence[tuple[Offer, Flaws]]:
-            parts, usable = self._parts(), []
-            found.update(offer.key for offer in parts.values())
-            for name, offer in parts.items():
-                if self.complete and offer.step <= self.complete.step and name in self._seen_by:
-                    with contextlib.suppress(CheckpointError):
-                        usable.append((offer, read_manifest(self.location / name).not_finite or {}))
+            usable = []
+            for name, offer in self._parts().items():
+                if offer.key.startswith(branch_prefix(run.location)):
+                    self._removable.add(offer.key)
+                with contextlib.suppress(CheckpointError):
+                    found = read_manifest(self.location / name)
+                    if not found.branch and found.run_id == run.run_id:  # of format 1 or 2
+                        self._removable.add(offer.key)
+                    if self.complete and offer.step <= self.complete.step and run.holds(offer):
+                        usable.append((offer, found.not_finite or {}))
             return usable
+
+        def record(progress: Progress) -> None:
+            run.check_lease()
+            run.store_history()
 
         for offer, flaws in channel.run("looking for local checkpoints", look, lambda votes: sum(votes, [])):  # noqa: RUF017
             offer = Offer(*offer)
             self._flaws[offer] = finite.worst([*self._flaws.get(offer, {}).items(), *flaws.items()])
-        channel.lead("recording this launch", lambda _: self._durable.check_lease())
-        self._earlier_launches = found
+        channel.lead("recording this launch", record)
+        self._removable |= {run.branch, *(offer.key for offer in self._flaws)}
+        self._branch = run.branch
 
     def _agree(self, channel: Channel, phase: str, draft: Draft) -> tuple[Draft, dict[str, list[str]]]:
         """Any host may be the one that is lost, so every part holds process 0's metrics, metadata and files,
@@ -168,8 +194,7 @@ class LocalTier(Tier):
                 _require_few_bytes(draft.items.files)
             # An outage of the checkpoint folder must not hold up local saves, which matter most then.
             with contextlib.suppress(OSError, TimeoutError):
-                threads.start("checking the lease", self._durable.check_lease).result(_LEASE_SECONDS)
-            self._durable.record_lineage()
+                threads.start("checking the lease", self._run.check_lease).result(_LEASE_SECONDS)
             return [{item: own.entry for item, own in positions.items()}, digests]
 
         def decide(votes: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
@@ -209,9 +234,8 @@ class LocalTier(Tier):
         return {path: text.encode() for path, text in kept.items()}
 
     def _prune(self, *keep: Offer | None) -> None:
-        removable = {*(self._earlier_launches or ()), self._durable.launch_id}
         for name, found in self._parts().items():
-            if found not in (*keep, *self._flaws) and found.key in removable:
+            if found not in (*keep, *self._flaws) and found.key in self._removable:
                 with contextlib.suppress(OSError):  # a process that shares the folder may be at it too
                     (self.location / name).remove()
 
@@ -226,10 +250,6 @@ class LocalTier(Tier):
     def offers(self, channel: Channel) -> list[Offer]:
         """The steps of which some host has a part. Those of a history that was abandoned are left out."""
 
-        def belongs(found: Offer) -> bool:
-            last = self._durable.inherited_lineage.get(found.key, -1)
-            return last is None or found.step <= last
-
         def collate(votes: list[list[str]]) -> dict[str, list[int]]:
             seen_by: dict[str, list[int]] = {}
             for process, names in enumerate(votes):
@@ -238,12 +258,15 @@ class LocalTier(Tier):
             return seen_by
 
         def mine(progress: Progress) -> list[str]:
-            return [name for name, found in self._parts().items() if belongs(found)]
+            return [name for name, found in self._parts().items() if self._run.holds(found)]
 
-        self._seen_by = channel.run("looking for local checkpoints", mine, collate)
+        self._seen_by = {}
+        with self.tolerating_stall():
+            if not self.is_given_up:
+                self._seen_by = channel.run("looking for local checkpoints", mine, collate)
         return sorted({Offer(int(name.split(".")[0]), name.split(".")[1]) for name in self._seen_by})
 
-    def open(self, channel: Channel, offer: Offer, request: Request) -> Callable[[], Checkpoint]:
+    def open(self, channel: Channel, offer: Offer, request: Request) -> gathering.Gathered:
         """Each part is checked by one process that sees it. A piece that is nowhere is a `DamageError`."""
         mine = []
         for name, seers in self._seen_by.items():
@@ -251,29 +274,7 @@ class LocalTier(Tier):
             reader = writer if writer in seers else seers[writer % len(seers)]
             if name.startswith(f"{offer.step}.{offer.key}.") and reader == self._process:
                 mine.append(self.location / name)
-        gathered = gathering.gather(channel, self.location / str(offer.step), mine, request, self._options)
-        self._require_same_history(channel, gathered.manifest)
-        return lambda: gathered
-
-    def _require_same_history(self, channel: Channel, local: Manifest) -> None:
-        """The checkpoint folder is the run's record. If someone has changed it by hand, it wins."""
-        steps, previous = self._durable.steps, local.previous_step
-        if previous is not None and previous > max(steps, default=-1):
-            raise DamageError(f"it follows step {previous}, which was removed from the checkpoint folder")
-        below = max((step for step in steps if step <= local.step), default=None)
-        if below is None or (author := self._durable.author_of(channel, below)) is None:
-            return
-        run_id, _, launch_id = author.partition(".")
-        if below == previous and local.previous_identity:
-            fits = author == local.previous_identity
-        elif previous is not None and below <= previous:  # format 1 does not say which step it was
-            fits = not launch_id or run_id == local.run_id
-        else:  # it was being saved meanwhile, or by a launch that had resumed from this local step
-            fits = launch_id == local.launch_id or (
-                below == local.step and launch_id in self._durable.inherited_lineage
-            )
-        if not fits:
-            raise DamageError(f"step {below} in the checkpoint folder is not the one that it follows")
+        return gathering.gather(channel, self.location / str(offer.step), mine, request, self._options)
 
 
 def _notes(draft: Draft) -> dict[str, bytes]:

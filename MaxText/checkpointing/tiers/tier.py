@@ -1,36 +1,39 @@
 """What the manager needs of a place that holds steps."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 from ...runtime.job.agreement import Channel
 from ...runtime.storage import Location
 from ..arrays.tiling import Group
-from ..format.checkpoint import Checkpoint
-from ..restoring.step_reader import Request
 from ..saving.draft import Draft
 
 
 class Offer(NamedTuple):
-    """A step that a tier may be able to restore."""
+    """A step that may be restored."""
 
     step: int
-    key: str
-    """Whatever tells the tier which one it is."""
+    key: str = ""
+    """The branch of a local step. A step in the shared folder has none."""
 
 
-class Source(Protocol):
-    """A tier, as a restore sees it. All processes make these calls together, on the caller's thread."""
+class Run(Protocol):
+    """What the local tier needs of the run whose steps it holds."""
 
-    def offers(self, channel: Channel) -> list[Offer]:
-        """Its steps as they are now, oldest first."""
+    location: Location
+    run_id: str
+    launch_id: str
+    branch: str
 
-    def open(self, channel: Channel, offer: Offer, request: Request) -> Callable[[], Checkpoint]:
-        """What opens a step on this process. The checkpoint's `holders` says who can read which chunk."""
+    def holds(self, local: Offer) -> bool:
+        """Whether that step is on the run's line."""
+
+    def check_lease(self) -> None: ...
+
+    def store_history(self) -> None: ...
 
 
-class Tier(Source, Protocol):
-    """A tier, as a save sees it too."""
+class Tier(Protocol):
+    """A tier, as a save sees it."""
 
     event: Literal["save", "local_save"]
     location: Location

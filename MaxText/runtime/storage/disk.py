@@ -184,10 +184,8 @@ class DiskLocation(Location):
     def is_write_protected(self) -> bool:
         """By the mode of any folder in it, which says what its owner wants even to a job that runs as
         root."""
-        folders = [folder for folder, _, _ in self._walk()]
-        return any(
-            not os.stat(folder).st_mode & 0o222 or not os.access(folder, os.W_OK) for folder in folders
-        )
+        refusing = (type(self)(folder) for folder, _, _ in self._walk() if not _may_write(folder))
+        return any(folder.exists() for folder in refusing)  # A running job may have just removed it.
 
     def file_id(self) -> object:
         status = os.lstat(self.path)
@@ -245,6 +243,10 @@ class DiskLocation(Location):
         if hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError), self.open() as file:  # the read that follows will report it
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _may_write(folder: str) -> bool:
+    return bool(DiskLocation(folder)._mode() & 0o222) and os.access(folder, os.W_OK)
 
 
 def _sync(folder: str) -> None:

@@ -26,8 +26,8 @@ class Counter:
 
 def train(folder, loss_of, steps=8, **how):
     """Returns the sum of the batches that stayed."""
-    while True:
-        with CheckpointManager(folder, Options(checkpoint_period=4)) as manager:
+    with CheckpointManager(folder, Options(checkpoint_period=4)) as manager:
+        while True:
             restored = manager.restore({"sum": 0}, batches := Counter())
             state, start = (restored.state, restored.step + 1) if restored else ({"sum": 0}, 0)
             with Guard(manager, restored, **how) as guard:

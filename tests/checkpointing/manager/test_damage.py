@@ -76,7 +76,7 @@ def test_a_damaged_step_is_set_aside_and_its_number_saved_again(tmp_path, caplog
     damage_value(tmp_path / "3", state_at(3)["big"])
     shutil.rmtree(tmp_path / "2/iter")
     damaged = sorted(contents(tmp_path / "3").values())
-    with manager(tmp_path, max_num_checkpoints_to_keep=2) as saver:
+    with manager(tmp_path) as saver:
         assert saver.restore(state_at(0), Position()).step == 1
         assert saver.save(3, state_at(3))
     assert saver.all_steps() == [1, 3]

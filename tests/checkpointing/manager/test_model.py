@@ -116,6 +116,7 @@ class Run(RuleBasedStateMachine):
                 self.durable[step], self.undo = saved, None
                 self.retain()
             if self.has_local_tier:
+                self.local_before = None
                 self.local, self.follows = dataclasses.replace(saved), self.newest()
         self.next += len(losses)
 
@@ -163,16 +164,22 @@ class Run(RuleBasedStateMachine):
     def rewind(self, data):
         self.stop()
         step = data.draw(st.sampled_from(sorted(self.durable)))
+        if self.durable[step].is_damaged:
+            with pytest.raises(DamageError, match="Nothing was changed"):
+                checkpointing.rewind(self.folder, step)
+            return
         later = {number: self.durable.pop(number) for number in sorted(self.durable) if number > step}
         assert checkpointing.rewind(self.folder, step).keys() == later.keys()
-        self.local, self.undo = None, later or self.undo
+        if later:
+            self.undo, self.local_before = later, self.local
+        self.local = self.local if self.local and self.local.step <= step else None
 
     @precondition(lambda self: self.undo)
     @rule()
     def undo_the_rewind(self):
         self.stop()
         assert sorted(checkpointing.undo_rewind(self.folder)) == sorted(self.undo)
-        self.durable, self.local, self.undo = self.durable | self.undo, None, None
+        self.durable, self.local, self.undo = self.durable | self.undo, self.local_before, None
 
     @precondition(lambda self: len(self.durable) > 1)
     @rule(replace=st.booleans())

@@ -15,7 +15,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from MaxText.checkpointing import orbax as ours
-from tests.support.states import mesh_of, noise, place
+from tests.support.states import finite_noise, mesh_of, place
 
 stock = types.SimpleNamespace(
     CheckpointManager=ocp.CheckpointManager,
@@ -99,8 +99,8 @@ def state(seed=0):
     mesh = mesh_of((2, jax.device_count() // 2))
     return {
         "params": {
-            "w": place(noise((8, 8), seed=seed), mesh, "x", "y"),
-            "half": place(noise((8,), jnp.bfloat16, seed), mesh),
+            "w": place(finite_noise((8, 8), seed=seed), mesh, "x", "y"),
+            "half": place(finite_noise((8,), seed).astype(jnp.bfloat16), mesh),
         },
         "optimizer": (Moments(place(np.arange(8.0, dtype=np.float32) + seed, mesh, "x"), 3 + seed), None, {}),
         "host": [np.arange(3) + seed, 2.5 + seed],

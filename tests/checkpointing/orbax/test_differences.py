@@ -14,6 +14,8 @@ from orbax.checkpoint import args
 from MaxText import checkpointing
 from MaxText.checkpointing import Options
 from MaxText.checkpointing.orbax import Checkpointer, CheckpointManager, load
+from MaxText.checkpointing.run import requests
+from MaxText.runtime.storage import locate
 from tests.checkpointing.orbax.both import names_in
 from tests.support.states import assert_same, damage_value, finite_noise, flip_bit
 
@@ -74,14 +76,13 @@ def test_what_orbaxs_own_handlers_read_is_checked_first(tmp_path):
             manager.restore(0, args=args.Composite(generator=args.NumpyRandomKeyRestore()))
 
 
-def test_stocks_steps_are_set_aside_instead_of_deleted(tmp_path):
+def test_stocks_steps_are_deleted_as_orbax_would_unless_they_are_pinned(tmp_path):
     save(tmp_path, [1, 2, 3], ocp.CheckpointManager)
     with CheckpointManager(tmp_path) as manager:
         manager.delete(3)
+    requests.pin(locate(tmp_path / "2"))
     save(tmp_path, [4, 5], max_to_keep=1)
-    assert names_in(tmp_path) == ["5"]
-    aside = sorted((tmp_path / "set_aside").iterdir())
-    assert_same([load(folder, TARGET) for folder in aside], [tree(1), tree(2), tree(3)])
+    assert sorted(os.listdir(tmp_path)) == ["2", "5", "_launches"]
 
 
 def test_steps_under_another_prefix_are_resumed_but_never_deleted(tmp_path):

@@ -75,7 +75,10 @@ def damage_that_one_process_reads_is_an_error_on_both(folder):
     if jax.process_index() == 0:
         damage_value(folder / "2", noise((8, 8), seed=2)[7, 4:])
     barrier("damaged")
-    with CheckpointManager(folder) as manager, pytest.raises(checkpointing.DamageError, match="set aside"):
+    with (
+        CheckpointManager(folder) as manager,
+        pytest.raises(checkpointing.DamageError, match="will find step 1"),
+    ):
         manager.restore(2, args=args.StandardRestore(state()))
     barrier("set aside")
     with CheckpointManager(folder) as manager:

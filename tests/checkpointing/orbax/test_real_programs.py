@@ -237,6 +237,8 @@ def random_calls(seed, first, second, folder):
                     manager.wait_until_finished()  # or what stock finds depends on timing
                     given = () if call == "reload" else (near,)
                     yield call, attempt(getattr(manager, call), *given), manager.metrics(near)
+                    if call == "restore":  # or the next save would go on from the older step
+                        attempt(manager.restore, max(manager.all_steps(), default=0))
                 yield manager.all_steps(), manager.latest_step(), manager.best_step()
         yield names_in(folder)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from MaxText import checkpointing
-from MaxText.checkpointing.tiers.durable import DurableTier
+from MaxText.checkpointing.run import SharedRun
 from tests.support.scenarios import Scenarios, barrier
 from tests.support.states import (
     Position,
@@ -201,9 +201,9 @@ def a_failed_disk_costs_a_warning_and_the_last_whole_step_stays(folder):
 
 @scenario
 def a_slow_durable_save_does_not_hold_up_local_ones(folder):
-    released, save = threading.Event(), DurableTier.write
+    released, save = threading.Event(), SharedRun.write
     with pytest.MonkeyPatch.context() as patch, tiered(folder) as saver:
-        patch.setattr(DurableTier, "write", lambda *args: released.wait() and save(*args))
+        patch.setattr(SharedRun, "write", lambda *args: released.wait() and save(*args))
         for step in range(10, 15):
             saver.save(step, state_at(step))
         assert any(

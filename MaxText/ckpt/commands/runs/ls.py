@@ -13,12 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.directory.launches import lease
+    from ....checkpointing.run import lease
     from ... import runs
 
     folder = runs.find_run(args.run)
-    steps, launch = runs.summarize(folder), lease.newest_launch(folder)
-    writer = str(launch) if launch and launch.is_alive else None
+    steps, launch = runs.summarize(folder), lease.Records(folder).running()
+    writer = str(launch) if launch else None
     if args.json:
         print_json({"run": folder, "writer": writer, "steps": [vars(step) for step in steps]})
         return 0

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ....checkpointing.directory import listing, pins
+    from ....checkpointing.run import requests
     from ...runs import find_run
 
     folder, step = find_run(args.run), args.step
@@ -31,11 +32,13 @@ def run(args: argparse.Namespace) -> int:
         for location in pinned:
             pins.unpin(location)
         outcome = "is no longer pinned" if pinned else "was not pinned"
-    elif steps[step].ours:
-        pins.pin(steps[step])
+    elif not (steps[step].location.is_link or steps[step].location.is_file()):
+        requests.pin(steps[step].location)
         outcome = "is pinned"
     else:
-        outcome = "needs no pin: it is a link or another program's, and this package never deletes those"
+        raise UsageError(
+            f"Step {step} is a link or a single file, and has no room for a pin. Copy it instead."
+        )
     if args.json:
         print_json({"run": folder, "step": step, "pinned": any(map(pins.is_pinned, named))})
     else:

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.directory.pruning import Pruning
+    from ....checkpointing.run import Pruning
     from ...runs import find_run
 
     folder = find_run(args.run)

@@ -29,12 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.directory.launches import lease
+    from ....checkpointing.run import lease
     from ... import goodput
     from ...runs import find_run
 
     folder = find_run(args.run)
-    if not (accounts := goodput.accounts(lease.all_launches(folder))):
+    if not (accounts := goodput.accounts(lease.all_records(folder))):
         raise UsageError(f"{folder} has no record of a launch. A manager of this package leaves one.")
     seconds, suggestion = goodput.totals(accounts), goodput.suggest(accounts)
     wall = sum(seconds.values())
@@ -69,8 +69,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _notes(accounts: list["Account"]) -> list[str]:
-    """A note names a launch by its id, and the table by its number."""
-    numbers = {x.launch.launch_id: str(number) for number, x in enumerate(accounts, 1)}
+    """A note names a launch by its id, and the table by its number. One that rolled back has several."""
+    numbers = {x.launch.launch_id: str(number) for number, x in reversed(list(enumerate(accounts, 1)))}
     return [
         f"Launch {number}: " + re.sub(r"(?<=launch )\w+", lambda name: numbers.get(name[0], name[0]), note)
         for number, x in enumerate(accounts, 1)

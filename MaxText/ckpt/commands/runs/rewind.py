@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.directory import listing
-    from ....checkpointing.directory.launches import skips
-    from ....checkpointing.tiers import rewinding
+    from ....checkpointing.run import Conventions, View, rewinding
     from ...runs import find_run
 
     if args.undo and args.skip is not None:
@@ -33,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
         moved = {step: folder / str(step) for step in rewinding.undo_rewind(folder)}
     else:
         moved = rewinding.rewind(folder, args.step, args.skip)
-    newest = max(listing.committed(listing.scan(folder)), default=None)
-    skipped = 0 if newest is None else skips.read(folder).after(newest)
+    history = View(folder, Conventions()).history
+    newest, skipped = max(history.steps, default=None), history.skips.after(history.newest)
     if args.json:
         print_json({"run": folder, "continues_from": newest, "moved": moved, "skips": skipped})
     else:

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.directory.launches import steering
+    from ....checkpointing.run import steering
     from ...runs import find_job
 
     folder = find_job(args.run)

@@ -12,7 +12,7 @@ __all__ = ["add_arguments", "run"]
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.directory.launches import steering
+    from ....checkpointing.run import steering
     from ...runs import find_job
 
     folder = find_job(args.run)

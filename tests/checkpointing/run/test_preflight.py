@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from MaxText.checkpointing.tiers import preflight
+from MaxText.checkpointing.run import preflight
 from MaxText.runtime.storage import locate
 from tests.support.board import on_threads
 
@@ -14,9 +14,10 @@ TOKEN = "run/launches/1/token"
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    clock = types.SimpleNamespace(now=0.0)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(preflight, "time", clock)
+    monkeypatch.setattr(preflight, "clock", types.SimpleNamespace(now=lambda: clock.now))
     return clock
 
 

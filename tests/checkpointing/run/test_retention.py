@@ -1,6 +1,5 @@
 """The retention flags, against a model that judges each step by itself."""
 
-import functools
 import math
 
 from hypothesis import given, settings
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 
 from MaxText.checkpointing import Options
 from MaxText.checkpointing.directory.step_info import StepInfo
-from MaxText.checkpointing.tiers import retention
+from MaxText.checkpointing.run import Step, retention
 
 UNRANKED = "no number"
 
@@ -37,12 +36,14 @@ flags = st.builds(
 
 def kept(options, run):
     """Of our own steps."""
-    candidates = [
-        retention.Candidate(step, ours, functools.partial(StepInfo, metrics=stored))
-        for step, (ours, (stored, _)) in sorted(run.items())
-    ]
+    steps = {
+        x: Step(str(x), ours, StepInfo(metrics=stored)) for x, (ours, (stored, _)) in sorted(run.items())
+    }
     keep = retention.by_flags(options)
-    return set(keep(candidates)) if keep else {step for step, (ours, _) in run.items() if ours}
+    staying = set(keep(steps) if keep else steps)
+    others = {number for number, step in steps.items() if not step.ours}
+    assert staying >= others
+    return staying - others
 
 
 def stays(options, values, step):

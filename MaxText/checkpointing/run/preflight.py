@@ -30,6 +30,9 @@ from ..saving.draft import Contents, take_draft
 from ..saving.step_writer import write_step
 from . import retention
 
+TOKEN = "token"
+"""The file that process 0 writes, and all must see."""
+
 _SHORT_WAIT_SECONDS = 5.0
 _NFS_WAIT_SECONDS = 75.0  # a client may remember for a minute that a name is missing
 _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EACCES)
@@ -116,9 +119,7 @@ def rehearse(channel: Channel, scratch: Commit, options: Options) -> None:
     """Saves a tiny step with a chunk from each process, and has each read its neighbour's."""
     values = np.arange(channel.process_count * 256, dtype=np.uint32).reshape(-1, 256)
     phase, contents = "trying the checkpoint folder", Contents(0, {tree.STATE: {"trial": values}})
-    draft = take_draft(
-        channel, phase, contents, options, values[0].nbytes, run_id="", launch_id=scratch.launch_id
-    )
+    draft = take_draft(channel, phase, contents, options, values[0].nbytes)
 
     def read_a_neighbours_chunk(progress: Progress) -> None:
         _appears(scratch.target(0) / manifest.FILE, _NFS_WAIT_SECONDS, progress)
@@ -127,7 +128,7 @@ def rehearse(channel: Channel, scratch: Commit, options: Options) -> None:
             raise DamageError("It gave back other bytes than were written.")
 
     try:
-        write_step(channel, scratch, draft, options, guard=lambda: None)
+        write_step(channel, scratch, draft, options)
         channel.run(phase, read_a_neighbours_chunk)
     except (StorageError, DamageError) as error:
         kind = WriteRefusedError if isinstance(error, WriteRefusedError) else StorageError

@@ -7,9 +7,10 @@ from ....runtime.concurrency import clock
 from ....runtime.errors import CheckpointError, UsageError
 from ....runtime.log import logger
 from ....runtime.storage import Location
-from .. import listing
+from ...directory import listing
+from ...directory.commit import new_id
 from . import lease
-from .lease import Launch
+from .lease import Record
 from .mailbox import Answer, Kind, Note
 
 _POLL_SECONDS = 0.5
@@ -28,19 +29,14 @@ def ask(run: Location, kind: Kind, timeout: float) -> int:
         The step, once it is committed and, after "stop", once the job has given up the folder.
 
     Raises:
-        UsageError: no job is running there, or none that takes requests.
+        UsageError: no job is running there.
         CheckpointError: the job has ended or failed first, or has not answered in time.
     """
-    record, launch = lease.newest_record(run), lease.newest_launch(run)
-    if not (record and launch) or launch.ended:
+    records = lease.Records(run)
+    record = records.folder / "".join(records.tickets[-1:])
+    if not (records.tickets and (launch := lease.read_record(record))) or launch.ended:
         raise UsageError(f"No job is running in {run}.{_newest(run)}")
-    if launch.answers is None:
-        raise UsageError(
-            f"The {launch} is of an older release, which takes no requests. SIGTERM saves and stops it."
-            if launch.is_alive
-            else f"No job is running in {run}.{_newest(run)}"
-        )
-    note = Note(kind, lease.new_id())
+    note = Note(kind, new_id())
     note.beside(record).write_bytes(b"")
     try:
         return _await_answer(run, record, launch, note, timeout)
@@ -58,7 +54,7 @@ class _GoneError(Exception):
         self.seemed_alive = seemed_alive
 
 
-def _await_answer(run: Location, record: Location, launch: Launch, note: Note, timeout: float) -> int:
+def _await_answer(run: Location, record: Location, launch: Record, note: Note, timeout: float) -> int:
     """A job is alive while its record changes. Its clock may differ from this machine's."""
     started = changed = reported = clock.now()
     seemed_alive, answer = launch.is_alive, None
@@ -68,14 +64,14 @@ def _await_answer(run: Location, record: Location, launch: Launch, note: Note, t
         launch = lease.read_record(record) or launch
         if launch != before:
             changed, seemed_alive = now, True
-        answer = (launch.answers or {}).get(note.id, answer)
+        answer = launch.answers.get(note.id, answer)
         if answer and answer["problem"]:
             raise CheckpointError(f"At step {answer['step']}: {answer['problem']}")
         if answer and (note.kind == "save" or launch.ended):
             return answer["step"]
         if launch.ended:
             raise _GoneError("has ended")
-        if lease.newest_record(run) != record:
+        if lease.Records(run).tickets[-1:] != [record.name]:
             raise _GoneError("was replaced by a newer one")
         if now - changed > (lease.EXPIRY_SECONDS if seemed_alive else 2 * lease.REFRESH_SECONDS):
             raise _GoneError("stopped renewing its lease", seemed_alive)

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from MaxText import checkpointing
-from MaxText.checkpointing.directory.launches.skips import Skips
 from MaxText.checkpointing.orbax import CheckpointManager
+from MaxText.checkpointing.run import Skips
 from tests.ckpt.tool import ckpt, ckpt_json, refusal
 from tests.support.states import Position, flip_bit, manager, save
 

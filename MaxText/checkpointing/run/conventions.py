@@ -1,7 +1,6 @@
 """What a front end decides about a run's folder, beyond the flags."""
 
 import dataclasses
-from typing import Literal
 
 from ...runtime.storage import Location
 from ..directory.listing import StepNames
@@ -15,11 +14,10 @@ class Conventions:
     names: StepNames = dataclasses.field(default_factory=StepNames)
     keep: Keep | None = None
     """Replaces the flags that say what to keep."""
-    layout: Literal["native", "orbax"] = "native"
-    """With "orbax", `metadata` is Orbax's `custom_metadata` too."""
-    sets_others_aside: bool = False
-    """Whether other writers' steps that `keep` does not name are set aside. They are never deleted."""
     trash: Location | None = None
     """A folder on the same storage, into which steps are moved instead of being deleted."""
-    any_order: bool = False
-    """Whether a step may be saved below the newest."""
+    like_orbax: bool = False
+    """A step may be saved below the newest, retention covers stock Orbax's steps, `metadata` is Orbax's
+    `custom_metadata` too, and a manager that was closed opens again when it is used."""
+    may_only_read: bool = False
+    """Whether the manager is a reader until the program first asks about saving, or deletes."""

@@ -6,16 +6,16 @@ position has gone past exactly the ranges below that step's batch.
 """
 
 import dataclasses
-import json
-import zlib
 from collections.abc import Iterable
 from typing import Self
 
 from ....runtime.errors import DamageError
 from ....runtime.storage import Location
-from . import lease
+from . import lease, sealed
 
-_FILE = "skips.json"
+FILE = "skips.json"
+IN_STEP = "_SKIPS.json"
+"""Each step has a copy, so that they go wherever it does."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,27 +47,22 @@ class Skips:
         """Also without the batches that the `count` steps after `step` would now train on."""
         return self.of([*self.ranges, (self.batch_of(step) + 1, self.batch_of(step + count) + 1)])
 
+    def encode(self) -> bytes:
+        return sealed.encode("ranges", self.ranges)
 
-def read(run: Location) -> Skips:
-    file = run / lease.FOLDER / _FILE
+    def for_step(self) -> dict[str, bytes]:
+        return {IN_STEP: self.encode()} if self.ranges else {}
+
+
+def read(records: lease.Records, step: Location | None) -> Skips:
+    """The run's or, if it has none, those of a step that was copied without its run."""
+    file = records.folder / FILE if FILE in records.names else step and step / IN_STEP
     try:
-        content = json.loads(file.read_bytes())
-        if content["crc32"] != _checksum(content["ranges"]):
-            raise ValueError("its checksum differs")
+        return Skips.of(sealed.read(file, "ranges") if file else ())
     except (FileNotFoundError, NotADirectoryError):
         return Skips()
-    except (ValueError, KeyError, TypeError) as error:
+    except DamageError as error:
         raise DamageError(
-            f"{file} is damaged ({error}). Bring it back, or remove it if the run's newest step lies beyond "
-            "all the batches that it skips."
+            f"{error} Bring it back, or remove it if the run's newest step lies beyond all the batches that "
+            "it skips."
         ) from None
-    return Skips.of(content["ranges"])
-
-
-def write(run: Location, skips: Skips) -> None:
-    content = {"ranges": skips.ranges, "crc32": _checksum(skips.ranges)}
-    (run / lease.FOLDER / _FILE).write_bytes(json.dumps(content).encode())
-
-
-def _checksum(ranges: object) -> int:
-    return zlib.crc32(json.dumps(ranges).encode())

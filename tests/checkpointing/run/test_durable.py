@@ -141,18 +141,19 @@ def test_after_the_folder_was_removed_the_new_launch_wins(tmp_path):
 
 
 def test_a_launch_that_is_superseded_as_it_starts_leaves_its_successors_save_alone(tmp_path, monkeypatch):
-    scan, successors = listing.scan, []
+    scan, successors = listing.sort_out, []
 
     def overtaken(*args, **kwargs):
         """The first launch sleeps between its claim and its look for leftovers."""
         if not successors and any("trial" not in name for name in os.listdir(tmp_path / "_launches")):
             successors.append(None)
-            record = max(os.listdir(tmp_path / "_launches"))
+            record = min(os.listdir(tmp_path / "_launches"))
             shutil.copy(tmp_path / "_launches" / record, tmp_path / f"_launches/00000009.{'f' * 16}")
             write(tmp_path / f"5{listing.OUR_TEMPORARY}{'f' * 16}/items/data")
+            args = (os.listdir(tmp_path), *args[1:])
         return scan(*args, **kwargs)
 
-    monkeypatch.setattr(listing, "scan", overtaken)
+    monkeypatch.setattr(listing, "sort_out", overtaken)
     with pytest.raises(SupersededError):
         manager(tmp_path)
     assert (tmp_path / f"5{listing.OUR_TEMPORARY}{'f' * 16}/items/data").exists()

@@ -1,49 +1,40 @@
-"""What both stand-ins do with a run's folder: Orbax's list of steps and its policies, on our manager."""
+"""What both stand-ins share: Orbax's options, policies and list of steps, as calls of our manager."""
 
 import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
-from ...runtime.errors import CheckpointError, DamageError
-from ...runtime.job.agreement import Channel
-from ...runtime.log import logger
+from ...runtime.errors import DamageError
 from ...runtime.storage import Location, PathLike, locate
-from ..directory.launches import lease
 from ..directory.listing import StepNames
 from ..format.checkpoint import Checkpoint
 from ..format.manifest import Item, ItemKind
-from ..manager.lane import Event
-from ..manager.manager import CheckpointManager
+from ..manager import CheckpointManager, Event
 from ..options import Options
 from ..restoring.matching import Surgery
 from ..restoring.step_reader import Restored
+from ..run import Conventions, Step, view
 from ..saving.items import Declared, as_json
-from ..tiers.conventions import Conventions
-from ..tiers.durable import DurableSteps
 from .errors import UsageError, as_orbax_raises, refuse
-from .policies import Departures, Info, Policies, info_now, info_of
+from .policies import Info, Policies, infos_of
 
 METRICS = "metrics"
 """The name of the item that holds a step's metrics, and of its file."""
 Receivers = Callable[[Checkpoint], Mapping[str, Any]]
 
 _ROOT_METADATA, _OLD_ROOT_METADATA = "metadata/_ROOT_METADATA", "metadata/metadata"
-_writers: dict[Location, "Run"] = {}
-"""By folder, the one of this process that has it, among those without flags."""
 
 
-class Run:
+class Translation:
     """Orbax programs open a manager just to read, while another job trains in the folder. So unless `flags`
-    are given, which only a trainer does, the folder is not taken over before the first change. They also
-    leave managers open, go on using closed ones, and keep two with different prefixes in one folder: so
-    our manager is opened again when it is needed, and those of one process hand the folder to each other."""
+    are given, which only a trainer does, ours is a reader until the program first asks about saving."""
 
     def __init__(
         self,
@@ -63,48 +54,32 @@ class Run:
         self._policies = Policies(
             options.save_decision_policy, options.preservation_policy, _merged(options, flags)
         )
-        self._departures, self._has_flags = Departures(), flags is not None
-        self._conventions = Conventions(
-            names=_step_names(options.step_name_format),
-            keep=self._departures.keep,
-            sets_others_aside=True,
-            layout="orbax",
+        self._names = names = _step_names(options.step_name_format)
+        conventions = Conventions(
+            names=names,
+            keep=self._policies.rule(names),
             trash=self._trash(),
-            any_order=True,
+            like_orbax=True,
+            may_only_read=flags is None,
         )
         self.flags = self._policies.flags_for_manager
-        self._channel = Channel(self.flags.checkpoint_timeout_seconds)
-        self._listing = DurableSteps(self.location, self._conventions)
-        self._manager: CheckpointManager | None = None
-        self._in_flight: Info | None = None
+        self._infos: tuple[Mapping[int, Step], list[Info]] = ({}, [])
         if options.create and not options.read_only:
             self.location.make_folder()
-        self.reload()
         with as_orbax_raises():
-            if self.infos:
-                self._listing.purged_above(self.infos[-1].step)
-            elif not options.read_only:
-                self._listing.require_nothing_saved(self._channel)
-            self._open(to_write=flags is not None and not options.read_only)
-            if self._metadata is not None and options.save_root_metadata and not options.read_only:
-                self._channel.lead("writing the run's metadata", lambda _: self._write_root_metadata())
-
-    def _open(self, to_write: bool) -> CheckpointManager:
-        if self._manager is None or (to_write and self._manager.options.read_only):
-            self.close()
-            if to_write and (other := _writers.get(self.location)):
-                other.close()
-            flags = dataclasses.replace(self.flags, read_only=not to_write)
-            self._manager = CheckpointManager(
-                self.location, flags, on_event=self._on_event, conventions=self._conventions
+            self.manager = CheckpointManager(
+                self.location, self.flags, on_event=self._on_event, conventions=conventions
             )
-            if to_write and not self._has_flags:
-                _writers[self.location] = self
-        return self._manager
-
-    @property
-    def manager(self) -> CheckpointManager:
-        return self._open(to_write=False)
+            try:
+                if (history := self.manager.role.reload()).steps:
+                    view.purged_above(self.location, history, history.newest)
+                elif not options.read_only:
+                    view.require_nothing_saved(self.location)
+            except BaseException as error:
+                self.close(error)
+                raise
+        if self._metadata is not None and options.save_root_metadata and not options.read_only:
+            self._write_root_metadata()
 
     def _trash(self) -> Location | None:
         if subfolder := self._options.todelete_subdir:
@@ -117,25 +92,22 @@ class Run:
 
     # The steps
 
+    @property
+    def infos(self) -> list[Info]:
+        """As in Orbax, a step that is being saved is among them, and comes last whatever its number."""
+        if (steps := self.manager.role.steps_ahead()) is not self._infos[0]:
+            self._infos = steps, infos_of(steps)
+        return self._infos[1]
+
     def reload(self) -> None:
-        """Lists the folder on this process alone. As in Orbax, a step that is being saved is among them."""
-        in_flight = self._in_flight if self._in_flight and self.manager.is_saving else None
-        self._listing.look()
-        infos = {step: info_of(step, info) for step, info in self._listing.infos().items()}
-        self._names = self._listing.steps
-        if in_flight:
-            infos = {step: info for step, info in infos.items() if step not in self._departures}
-            infos[in_flight.step] = in_flight
-        else:
-            self._departures.forget()
-        self.infos = [infos[step] for step in sorted(infos)]
-        """As in Orbax, a step that is saved goes to the end, whatever its number."""
+        self.manager.role.reload()
 
     def steps(self) -> list[int]:
-        return [info.step for info in self.infos]
+        return list(self.manager.role.steps_ahead())
 
     def folder(self, step: int) -> Location:
-        return self.location / self._names.get(step, self._conventions.names.of(step))
+        found = self.manager.role.steps_ahead().get(step)
+        return self.location / (found.name if found else self._names.of(step))
 
     def root_metadata(self) -> dict[str, Any]:
         for path in (_ROOT_METADATA, _OLD_ROOT_METADATA):
@@ -145,63 +117,49 @@ class Run:
         return self._metadata or {}
 
     def _write_root_metadata(self) -> None:
-        if not (file := self.location / _ROOT_METADATA).exists():
+        if jax.process_index() == 0 and not (file := self.location / _ROOT_METADATA).exists():
             file.write_bytes(json.dumps({"custom_metadata": self._metadata}).encode())
 
     # Saving
 
     def reached_preemption(self, step: int) -> bool:
-        with self._saving_may_fail():
+        with as_orbax_raises():
             ours = self.manager.reached_preemption(step)
         return ours or self._jax_says_preempted(step)
 
     def _jax_says_preempted(self, step: int) -> bool:
-        """Our own calls to stop come through `flags_say_save`. Only the program may ask the manager."""
+        """Our own calls to stop come through `is_due`. Only the program may ask the manager."""
         return not self.flags.enable_autocheckpoint and bool(ocp.utils.reached_preemption(step))
 
-    def policy_says_save(self, step: int, replacing: bool = False) -> bool:
+    def is_due(self, step: int, replacing: bool = False) -> tuple[bool, bool]:
+        """Whether a save to either tier is, and whether Orbax's policy asks for one."""
+        with as_orbax_raises():  # by a period of the flags, the clock, a signal or a request
+            by_flags = self.manager.should_save(step) and step > max(self.steps(), default=-1)
+        by_policy = self._policy_says_save(step, replacing)
+        return by_flags or by_policy, by_policy
+
+    def _policy_says_save(self, step: int, replacing: bool) -> bool:
         before = [info for info in self.infos if not (replacing and info.step == step)]
         if self._options.read_only or (before and before[-1].step >= step):
             return False
         busy = self.manager.is_saving
         context = ocp.checkpoint_managers.DecisionContext(
             is_saving_in_progress=busy and self._options.enable_should_save_is_saving_in_progress_check,
-            in_progress_step=self._in_flight.step if busy and self._in_flight else None,
+            in_progress_step=self.steps()[-1] if busy and self.infos else None,
             reached_preemption=self._jax_says_preempted(step),
             multiprocessing_options=self._options.multiprocessing_options,
             cancel_in_progress_save=lambda: None,  # it is waited for instead
         )
         return self._policies.say_save(step, before, context)
 
-    def flags_say_save(self, step: int) -> bool:
-        """For a period of theirs, the clock or a signal."""
-        with self._saving_may_fail():
-            return self.manager.should_save(step) and step > max(self.steps(), default=-1)
-
     def save(
         self, step: int, items: dict[str, Any], durably: bool, metrics: Any, custom_metadata: Any
     ) -> Future[None] | None:
         """Without `durably`, it saves only where the flags ask. Returns the save to the run's folder."""
-        started, info = time.time(), info_now(step, metrics)
-        infos, names = [*self.infos, info], self._conventions.names
-        # Steps under other names can be resumed from, but are not this program's to delete.
-        others = {number for number, name in self._names.items() if name != names.of(number)}
-        going = {each.step for each in infos} - self._policies.kept(infos) - others
-        with self._saving_may_fail():
-            manager = self._open(to_write=True)
-            if step in self._departures:  # the older step of this number must have gone
-                manager.wait_until_finished()
-            self._departures.plan(step, going, {*manager.all_steps(), *self.steps()})
-            began = False
-            try:
-                began = manager.save(step, None, None, metrics, custom_metadata, force=durably, items=items)
-            finally:
-                if not began:
-                    self._departures.withdraw()
-        if not began:
-            return None
-        self.infos, self._in_flight = [each for each in infos if each.step not in going], info
-        self._names.pop(step, None)
+        started = time.time()
+        with as_orbax_raises():
+            if not self.manager.save(step, None, None, metrics, custom_metadata, force=durably, items=items):
+                return None
         entry = ocp.logging.step_statistics.SaveStepStatistics(
             step=step,
             directory=str(self.location),
@@ -217,7 +175,7 @@ class Run:
             checkpoint_manager_blocking_duration_secs=time.time() - started,
         )
         self._log(entry)
-        return manager.current_save
+        return self.manager.current_save
 
     def _on_event(self, event: Event) -> None:
         callback = self._options.async_options and self._options.async_options.post_finalization_callback
@@ -228,50 +186,30 @@ class Run:
         if self._logger:
             self._logger.log_entry(dataclasses.asdict(entry))
 
-    @contextlib.contextmanager
-    def _saving_may_fail(self) -> Iterator[None]:
-        """A step whose save has failed leaves the list again."""
-        with as_orbax_raises():
-            try:
-                yield
-            except CheckpointError:
-                with contextlib.suppress(OSError, CheckpointError):
-                    self.reload()
-                raise
-
     def wait(self) -> None:
-        with self._saving_may_fail():
+        with as_orbax_raises():
             self.manager.wait_until_finished()
 
     def delete(self, step: int) -> None:
-        with self._saving_may_fail():
-            self._open(to_write=True).delete(step)
-        self.infos = [info for info in self.infos if info.step != step]
+        with as_orbax_raises():
+            self.manager.delete(step)
 
     def close(self, error: BaseException | None = None) -> None:
-        if _writers.get(self.location) is self:
-            del _writers[self.location]
-        manager, self._manager = self._manager, None
-        if manager:
-            with self._saving_may_fail():
-                manager.__exit__(None, error, None)
+        with as_orbax_raises():
+            self.manager.__exit__(None, error, None)
 
     # Restoring
 
-    def restore(self, step: int | None, receivers: Receivers, one_replica: bool = False) -> Restored | None:
+    def restore(self, step: int | None, receivers: Receivers) -> Restored | None:
         """With no `step`, the newest good one of either tier."""
-        manager, started = self.manager, time.time()
-        if one_replica and manager.options.checkpoint_restore_mode == "direct":
-            manager.options = dataclasses.replace(manager.options, checkpoint_restore_mode="single_slice")
-        with self._saving_may_fail():
+        started = time.time()
+        with as_orbax_raises():
             try:
-                restored = manager.restore(step=step, items=receivers, surgery=Surgery(cast=True))
+                restored = self.manager.restore(step=step, items=receivers, surgery=Surgery(cast=True))
             except DamageError as error:
                 if step is None:
                     raise
                 raise DamageError(f"{error}\n{self._clear_the_way(step)}".strip()) from error
-        if step is None:
-            self.reload()
         entry = ocp.logging.step_statistics.RestoreStepStatistics(
             step=restored and restored.step,
             directory=str(self.location),
@@ -288,19 +226,8 @@ class Run:
         *older, newest = sorted(self.steps()) or [-1]
         if damaged != newest or not older or self._options.read_only or not self.flags.checkpoint_fallback:
             return ""
-
-        def is_anothers(progress: object) -> bool:
-            launch = lease.newest_launch(self.location)
-            return self.manager.options.read_only and bool(launch and launch.is_alive)
-
-        if self._channel.lead(f"looking at {self.location}", is_anothers):
-            return (
-                f"It was left in place, since another job has written here within "
-                f"{lease.EXPIRY_SECONDS:.0f} s. A later start will set it aside."
-            )
-        moved = self._open(to_write=True).set_aside(damaged)
-        logger.warning("The damaged step %d was set aside as %s.", damaged, moved)
-        return f"It was set aside as {moved}, so the next start will find step {older[-1]}."
+        self.manager.role.pass_over(damaged)
+        return f"It was left in place and marked, so the next start will find step {older[-1]}."
 
 
 def metrics_item(metrics: Any, handler: str) -> dict[str, Declared]:
@@ -333,4 +260,5 @@ def _merged(options: Any, flags: Options | None) -> Options:
     timeout = (options.async_options or ocp.AsyncOptions()).timeout_secs
     flags = flags or Options(enable_autocheckpoint=False, checkpoint_timeout_seconds=timeout)
     in_background = options.enable_async_checkpointing and flags.async_checkpointing
-    return dataclasses.replace(flags, async_checkpointing=in_background)
+    read_only = flags.read_only or options.read_only
+    return dataclasses.replace(flags, async_checkpointing=in_background, read_only=read_only)

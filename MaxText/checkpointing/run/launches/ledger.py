@@ -41,6 +41,8 @@ class Ledger:
     ended_at: float | None = None
     cause: str | None = None
     alarms: list[str] = dataclasses.field(default_factory=list)
+    earlier: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """The ledgers that this launch has closed, one for each rollback."""
 
     @classmethod
     def decode(cls, content: Mapping[str, Any]) -> Self:
@@ -81,3 +83,7 @@ class Ledger:
         global _last_end
         self.cause = self.cause or redact(cause)[:_MOST_CAUSE_CHARACTERS]
         self.ended_at = _last_end = time.time()
+
+    def begin_anew(self, cause: str) -> None:
+        self.end(cause)
+        vars(self).update(vars(Ledger(earlier=[*self.earlier, vars(self) | {"earlier": []}])))

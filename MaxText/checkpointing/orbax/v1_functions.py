@@ -1,18 +1,14 @@
 """The stand-ins for `ocp.v1.load` and `ocp.v1.load_checkpointables`, which read one checkpoint by path."""
 
-import dataclasses
 from typing import Any
 
 from ...runtime.errors import UsageError
-from ...runtime.job.agreement import Channel
-from ...runtime.log import logger
-from ...runtime.storage import PathLike, locate
-from ..directory.finding import find, naming_damage, open_folder
+from ...runtime.storage import PathLike
 from ..format.checkpoint import Checkpoint
 from ..options import Options
-from ..restoring.array_reader import check_mode
+from ..restoring.loading import read
 from ..restoring.matching import Surgery
-from ..restoring.step_reader import Request, restore
+from ..restoring.step_reader import Request
 from . import internals, v1_items
 from .errors import as_orbax_raises
 
@@ -76,18 +72,11 @@ def load_checkpointables(
         UsageError, MismatchError, DamageError: as for `load`.
     """
     v1_items.check(context := internals.get_context(), reads_safetensors=True)
-    flags = flags or Options()
-    if context.array.loading.use_load_and_broadcast and flags.checkpoint_restore_mode == "direct":
-        flags = dataclasses.replace(flags, checkpoint_restore_mode="single_slice")
+    flags = v1_items.reading_as(context, flags or Options())
     request = Request(
         items=lambda source: v1_items.to_load(abstract_checkpointables, source, context),
         surgery=Surgery(cast=True),
         wants_state=False,
     )
     with as_orbax_raises():
-        check_mode(flags, channel := Channel(flags.checkpoint_timeout_seconds))
-        location = locate(channel.lead(f"looking for {path}", lambda _: str(find(path))))
-        with naming_damage(location):
-            restored = restore(channel, lambda: open_folder(location), request, flags, str(location))
-    logger.info("Loaded %s (%s).", location, restored.summary())
-    return restored.items
+        return read(path, lambda item: request, flags).items

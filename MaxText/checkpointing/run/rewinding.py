@@ -12,15 +12,17 @@ from ...runtime.log import logger
 from ...runtime.storage import Location, PathLike, locate
 from ..directory import listing
 from ..directory.finding import open_folder
-from ..directory.launches import lease, skips
-from ..directory.launches.skips import Skips
-from ..directory.listing import State, StepFolder, identity
+from ..directory.listing import State, StepFolder
 from ..format.manifest import ItemKind
+from ..restoring.verify import first_damage
 from .conventions import Conventions
-from .keeper import Keeper
+from .launch import Launch
+from .launches import lease
+from .launches.ledger import Ledger
+from .launches.skips import Skips
 
 _PATIENCE_SECONDS = 600
-_HISTORY = "rewinds.json"
+_NOTES = "rewinds.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,18 +36,19 @@ class _Rewind:
     """By identity: the names of those whose folder is not just called by their number."""
     skips: list[tuple[int, int]] | None = None
     """Those that the run had. None in a note of format 1."""
+    branches: dict[str, tuple[int, int | None]] = dataclasses.field(default_factory=dict)
 
 
 def rewind(
     directory: PathLike, step: int, skip: int | None = None, *, skip_after: int | None = None
 ) -> dict[int, Location]:
-    """Sets aside the steps after `step`, so that the next launch continues from it. Local steps are given up.
+    """Sets aside the steps after `step`, so that the next launch continues from it.
 
         rewind("runs/demo/checkpoints", 300, skip=50)
 
     Args:
         directory: a run's checkpoint folder. Call this from one process, while no job runs there.
-        step: one of its steps.
+        step: one of its steps. It is read first, and must be good.
         skip: how many of the batches that followed it are never to be trained on. They add to earlier skips,
             except that a repeat of the last rewind, with no save since, replaces its number.
         skip_after: that step or a later one, after which the skipped batches begin. With it, they always add.
@@ -55,34 +58,51 @@ def rewind(
 
     Raises:
         UsageError: there is no such step, a job is writing there, or the step has no data to skip.
+        DamageError: the step is damaged.
     """
     run = locate(directory)
-    found = _committed(run)
-    if step not in (numbers := [folder.step for folder in found]):
-        raise UsageError(f"There is no step {step} in {run}; it has {listing.name_steps(numbers)}.")
-    later = [folder for folder in found if folder.step > step]
-    replaces, skip_after = skip_after is None, step if skip_after is None else skip_after
-    if skip is not None:
-        _require_skippable(found[numbers.index(step)], skip, skip_after)
+    target = require_step(run, step, skip, skip_after)
     _require_idle(run)
-    history, skipped = _read_history(run), skips.read(run)
-    with _claimed(run, f"rewound to step {step}" + f", skipping {skip} batches" * bool(skip)) as keeper:
-        had = _by_identity(found)
-        names = {each: x.location.name for each, x in had.items() if x.location.name != str(x.step)}
-        noted = _Rewind(step, list(had), names, list(skipped.ranges))
-        resumes = history and history[-1].step == step and set(noted.had) <= set(history[-1].had)
-        if resumes:
-            noted = history[-1]
-        elif later or skip:
-            _write_history(run, [*history, noted])
-        moved = {}
-        # The oldest goes first, so that an interrupted rewind has not changed where the run continues.
-        for folder in later:
-            moved[folder.step] = keeper.set_aside(folder.step, folder.location.name, "rewound", Progress())
-        if skip is not None:  # last, since the later steps have trained on those batches
-            before = skipped if noted.skips is None or not replaces else Skips.of(noted.skips)
-            skips.write(run, before.adding(skip_after, skip))
-        return moved
+    if damage := first_damage(target):
+        raise DamageError(
+            f"Step {step} in {run} is damaged: {damage}\nNothing was changed. Choose another step."
+        )
+    with _claimed(run, f"rewound to step {step}" + f", skipping {skip} batches" * bool(skip)) as launch:
+        require_step(run, step, skip, skip_after)  # a job may have come and gone meanwhile
+        return go_back(launch, step, skip, skip_after)
+
+
+def go_back(
+    launch: Launch,
+    step: int,
+    skip: int | None = None,
+    skip_after: int | None = None,
+    progress: Progress | None = None,
+) -> dict[int, Location]:
+    """`rewind`, for one who holds the run. `step` may be a local one."""
+    found = [x for x in launch.look().folders if x.state is State.COMMITTED]
+    later, had = [folder for folder in found if folder.step > step], _by_identity(found)
+    notes, skipped = _read_notes(launch.run), launch.history.skips
+    names = {each: x.location.name for each, x in had.items() if x.location.name != str(x.step)}
+    noted = _Rewind(step, list(had), names, list(skipped.ranges), launch.history.branches)
+    if notes and notes[-1].step == step and set(noted.had) <= set(notes[-1].had):  # a repeat
+        noted = notes[-1]
+    elif later or skip:
+        _write_notes(launch.run, [*notes, noted])
+    moved = launch.cut_at(step, later, progress or Progress())
+    if skip is not None:  # last, since the later steps have trained on those batches
+        before = Skips.of(noted.skips) if skip_after is None and noted.skips is not None else skipped
+        launch.set_skips(before.adding(step if skip_after is None else skip_after, skip))
+    return moved
+
+
+def require_step(run: Location, step: int, skip: int | None, skip_after: int | None) -> Location:
+    """The folder of a step that the run can be rewound to."""
+    if step not in (found := listing.committed(listing.scan(run))):
+        raise UsageError(f"There is no step {step} in {run}; it has {listing.name_steps(found)}.")
+    if skip is not None:
+        _require_skippable(found[step], skip, step if skip_after is None else skip_after)
+    return found[step].location
 
 
 def _require_skippable(folder: StepFolder, count: int, after: int) -> None:
@@ -112,10 +132,10 @@ def undo_rewind(directory: PathLike) -> list[int]:
     """
     run = locate(directory)
     _require_idle(run)
-    history = _read_history(run)
-    if not history:
+    notes = _read_notes(run)
+    if not notes:
         raise UsageError(f"There is no rewind to undo in {run}.")
-    last = history.pop()
+    last = notes.pop()
     present = _by_identity(_committed(run))
     if others := [folder.step for each, folder in present.items() if each not in last.had]:
         raise UsageError(
@@ -130,35 +150,38 @@ def undo_rewind(directory: PathLike) -> list[int]:
     if lost := [_step_of(each) for each in away if each not in aside]:
         logger.warning("%s no longer holds %s.", run / listing.SET_ASIDE, listing.name_steps(lost))
     returning = [aside[each] for each in away if each in aside]
-    with _claimed(run, f"undid the rewind to step {last.step}") as keeper:
-        if last.skips is not None and Skips.of(last.skips) != skips.read(run):
-            skips.write(run, Skips.of(last.skips))
+    with _claimed(run, f"undid the rewind to step {last.step}") as launch:
+        launch.history = dataclasses.replace(launch.history, branches=last.branches)
+        launch.store()
+        if last.skips is not None and Skips.of(last.skips) != launch.history.skips:
+            launch.set_skips(Skips.of(last.skips))
         for folder in reversed(returning):  # the newest first, so that the run never continues from another
-            keeper.lease.check()
-            if (target := run / last.names.get(identity(folder), str(folder.step))).files():
+            launch.lease.check()
+            if (target := run / last.names.get(_identity(folder), str(folder.step))).files():
                 raise UsageError(f"{target} is in the way of {folder.location}. Move it, and undo again.")
             target.remove()  # it holds no file
-            keeper.commit.move(folder.location, target, Progress())
-        _write_history(run, history)
+            launch.commit.move(folder.location, target, Progress())
+        _write_notes(run, notes)
     return [folder.step for folder in returning]
 
 
 def _require_idle(run: Location) -> None:
-    if (launch := lease.newest_launch(run)) and launch.is_alive:
+    if record := lease.Records(run).running():
         raise UsageError(
-            f"A job is writing to {run}: {launch}. Stop it first. If it was killed, its lease ends "
+            f"A job is writing to {run}: {record}. Stop it first. If it was killed, its lease ends "
             f"{lease.EXPIRY_SECONDS:.0f} s later."
         )
 
 
 @contextlib.contextmanager
-def _claimed(run: Location, deed: str) -> Iterator[Keeper]:
-    with contextlib.closing(Keeper(run, Conventions(), _PATIENCE_SECONDS)) as keeper:
-        keeper.claim()
-        keeper.lease.set_lineage({})  # or the next launch would find a local step of the history that is left
-        keeper.wait_for_deletions()
-        yield keeper
-        keeper.lease.ledger.end(deed)
+def _claimed(run: Location, deed: str) -> Iterator[Launch]:
+    hold = lease.Lease(run, lease.Records(run).draw(), Ledger())
+    _require_idle(run)
+    with contextlib.closing(Launch(run, Conventions(), hold, _PATIENCE_SECONDS)) as launch:
+        launch.claim()
+        launch.wait_for_deletions()
+        yield launch
+        hold.ledger.end(deed)
 
 
 def _committed(run: Location) -> list[StepFolder]:
@@ -169,12 +192,16 @@ def _step_of(identified: str) -> int:
     return int(identified.partition(":")[0])
 
 
+def _identity(folder: StepFolder) -> str:
+    return listing.identity(folder.step, folder.location)
+
+
 def _by_identity(folders: list[StepFolder]) -> dict[str, StepFolder]:
-    return dict(zip(for_each(folders, identity), folders, strict=True))
+    return dict(zip(for_each(folders, _identity), folders, strict=True))
 
 
-def _read_history(run: Location) -> list[_Rewind]:
-    file = run / listing.SET_ASIDE / _HISTORY
+def _read_notes(run: Location) -> list[_Rewind]:
+    file = run / listing.SET_ASIDE / _NOTES
     try:
         return [_Rewind(**entry) for entry in json.loads(file.read_bytes())]
     except FileNotFoundError:
@@ -183,5 +210,5 @@ def _read_history(run: Location) -> list[_Rewind]:
         raise DamageError(f"{file} is damaged ({error}). Remove it; only undoing needs it.") from None
 
 
-def _write_history(run: Location, history: list[_Rewind]) -> None:
-    (run / listing.SET_ASIDE / _HISTORY).write_bytes(json.dumps([vars(entry) for entry in history]).encode())
+def _write_notes(run: Location, notes: list[_Rewind]) -> None:
+    (run / listing.SET_ASIDE / _NOTES).write_bytes(json.dumps([vars(entry) for entry in notes]).encode())

@@ -2,23 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from ...runtime.log import logger
-from ..directory.step_info import StepInfo
 from ..options import Options
+from .history import Step
 
-
-class Candidate(NamedTuple):
-    step: int
-    ours: bool
-    info: Callable[[], StepInfo]
-    """May have to read the step, so only rules that rank call it."""
-
-
-Keep = Callable[[Sequence[Candidate]], Collection[int]]
-"""Takes the run's steps, oldest first. Those that we did not write stay whatever it says."""
+Keep = Callable[[Mapping[int, Step]], Collection[int]]
+"""Takes the run's steps, oldest first."""
 
 
 def by_flags(options: Options) -> Keep | None:
@@ -31,13 +23,14 @@ def by_flags(options: Options) -> Keep | None:
     return functools.partial(_kept, options) if any(flags) else None
 
 
-def _kept(options: Options, candidates: Sequence[Candidate]) -> set[int]:
-    ours = [candidate for candidate in candidates if candidate.ours]
-    kept = {candidate.step for candidate in ours[-(options.max_num_checkpoints_to_keep or 1) :]}
+def _kept(options: Options, steps: Mapping[int, Step]) -> set[int]:
+    """Those that we did not write stay, and are not counted."""
+    ours = [number for number, step in steps.items() if step.ours]
+    kept = {*ours[-(options.max_num_checkpoints_to_keep or 1) :], *(steps.keys() - ours)}
     if period := options.checkpoint_keep_period:
-        kept |= {candidate.step for candidate in ours if candidate.step % period == 0}
+        kept |= {step for step in ours if step % period == 0}
     if count := options.checkpoint_keep_best:
-        scores = {x.step: score(x.info().metrics, options.checkpoint_best_metric) for x in ours}
+        scores = {step: score(steps[step].info.metrics, options.checkpoint_best_metric) for step in ours}
         if unranked := {step for step, value in scores.items() if value is None} - kept:
             _warn_of_unranked(options.checkpoint_best_metric)
         kept |= unranked | set(best_first(scores, options)[:count])

@@ -1,4 +1,0 @@
-"""What lies in a run's `_launches/`: who may write, where the time went, requests, and skipped batches.
-
-Of the rest of `directory` it may import only `listing`.
-"""
