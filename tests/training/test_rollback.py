@@ -80,7 +80,7 @@ def test_the_run_goes_back_skips_the_batches_and_keeps_the_evidence(poisoned, lo
     assert evidence["earlier_losses"] == [2] * 14
     assert [int(x.rpartition(" ")[2]) for x in evidence["steps"][-1]["documents"]] == list(range(113, 121))
     assert [x["cause"].split()[0] for x in ckpt_json("report", run.checkpoints)["launches"]] == [
-        *("rolled", "rewound", "rolled", "rewound", "finished")
+        *("rolled", "rolled", "finished")
     ]
 
 
