@@ -26,6 +26,7 @@ from .forks.maxtext import (
 )
 from .forks.pmap import from_pmap, to_pmap
 from .format.checkpoint import Checkpoint, Files
+from .guard import Guard, Trouble
 from .manager import CheckpointManager, Event
 from .options import Options
 from .restoring.loading import describe, load, open_checkpoint
@@ -44,6 +45,7 @@ __all__ = [
     "Event",
     "FailureWatch",
     "Files",
+    "Guard",
     "Leaf",
     "MismatchError",
     "Options",
@@ -52,6 +54,7 @@ __all__ = [
     "StorageError",
     "SupersededError",
     "Surgery",
+    "Trouble",
     "UsageError",
     "Watchdog",
     "config_changes",

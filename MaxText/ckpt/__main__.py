@@ -18,6 +18,7 @@ COMMANDS = {  # each with its module and its summary
     "inspect": ("commands.steps.inspect", "show a step's tree, mesh, config and data position"),
     "verify": ("commands.steps.verify", "read everything, and name what is damaged"),
     "diff": ("commands.steps.diff", "compare the configs, trees and values of two steps"),
+    "status": ("commands.runs.status", "say whether a run is alive and saving; serves as an alert"),
     "report": ("commands.runs.report", "list a run's launches, and show where its time went"),
     "save-now": ("commands.runs.save_now", "have the running job save its next step"),
     "stop": ("commands.runs.stop", "have the running job save its next step and end"),

@@ -6,10 +6,12 @@ import math
 from ..checkpointing.directory import listing, pins, space
 from ..checkpointing.directory.listing import State, StepFolder
 from ..checkpointing.directory.step_info import StepInfo, read_info
-from ..checkpointing.run import lease, retention
+from ..checkpointing.run import Conventions, View, lease, retention, view
 from ..runtime.concurrency.bounded_io import for_each
 from ..runtime.errors import DamageError, UsageError
 from ..runtime.storage import Location, locate
+
+_OURS = {listing.SET_ASIDE, lease.FOLDER}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,7 @@ def find_run(path: str) -> Location:
     """The folder of the steps: `path`, or the `checkpoints` in it."""
     location = locate(path)
     for run in (location / "checkpoints", location):
-        if listing.scan(run) or {listing.SET_ASIDE, lease.FOLDER} & set(run.children()):
+        if (run / lease.FOLDER).entries() or listing.scan(run) or _OURS & set(run.children()):
             return run
     raise UsageError(f"There are no steps in {location}. Name a run's folder, or its checkpoint_dir.")
 
@@ -42,6 +44,15 @@ def find_job(path: str) -> Location:
         return find_run(path)
     except UsageError as error:
         raise UsageError(f"No job is running there. {error}") from None
+
+
+def newest_step(records: lease.Records) -> tuple[int, float | None] | None:
+    """Its number and time. The run is listed only if the recorded history has no step that is still there."""
+    history = view.recorded(records)
+    step = history.steps.get(history.newest)
+    if not step or listing.examine(records.run / step.name, history.newest).state is not State.COMMITTED:
+        history = View(records.run, Conventions()).history
+    return history.last_saved
 
 
 def summarize(run: Location) -> list[StepSummary]:

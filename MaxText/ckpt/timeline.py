@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
+from ..checkpointing.run.launches.goodput import Account
 from .commands.runs.report import LABELS
-from .goodput import Account
 
 # In the order of a launch. Its pauses are spread over its training, and are drawn as one.
 _COLOURS = {

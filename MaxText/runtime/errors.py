@@ -1,7 +1,8 @@
 """The errors that we raise on purpose, and the exit status that each one stands for."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self
 
 from .redaction import redact
 
@@ -52,6 +53,15 @@ class StallError(CheckpointError):
 
     names_process = True
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.culprits: dict[str, str] = {}
+        """The processes that are behind it, as far as that is known, each with what it did."""
+
+    def blaming(self, processes: Iterable[int], how: Literal["died", "hung"]) -> Self:
+        self.culprits = {str(process): how for process in processes}
+        return self
+
 
 class HangError(StallError):
     """A watchdog has run out, or a process has not come to a vote. All show where their threads are."""
@@ -82,16 +92,20 @@ def explain(error: BaseException) -> CheckpointError:
     return explained
 
 
-def to_record(error: BaseException) -> dict[str, str]:
+def to_record(error: BaseException) -> dict[str, Any]:
     """Describes an error as JSON, for another process."""
     error = explain(error)
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
-    return {"kind": kind.__name__, "message": str(error)}
+    culprits = {"culprits": error.culprits} if isinstance(error, StallError) else {}
+    return {"kind": kind.__name__, "message": str(error), **culprits}
 
 
-def from_record(record: dict[str, str], prefix: str = "") -> CheckpointError:
+def from_record(record: dict[str, Any], prefix: str = "") -> CheckpointError:
     """The error that `to_record` described."""
-    return _KINDS.get(record["kind"], CheckpointError)(prefix + record["message"])
+    error = _KINDS.get(record["kind"], CheckpointError)(prefix + record["message"])
+    if isinstance(error, StallError):
+        error.culprits = record["culprits"]
+    return error
 
 
 _KINDS = {

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 
 from .. import checkpointing, data, model, pyconfig
+from ..checkpointing.run.launches import unjoined
 from ..pyconfig.resolve import resolve
-from ..runtime.errors import CheckpointError
+from ..runtime.errors import CheckpointError, UsageError
 from ..runtime.job import launcher, preemption
 from ..runtime.job.agreement import Channel
 from ..runtime.job.distributed import compile_alike
@@ -87,9 +88,13 @@ def run_job(arguments: Sequence[str], train: Callable[[Job], int]) -> int:
 
 
 def _join(config: pyconfig.Config) -> None:
-    checkpointing.initialize_distributed(
-        config.hardware, config.jax_distributed_initialization_timeout, config.jax_heartbeat_timeout_seconds
-    )
+    timeouts = config.jax_distributed_initialization_timeout, config.jax_heartbeat_timeout_seconds
+    try:
+        checkpointing.initialize_distributed(config.hardware, *timeouts)
+    except CheckpointError as error:
+        if config.enable_checkpointing and not (config.eval_only or isinstance(error, UsageError)):
+            unjoined.record(locate(config.checkpoint_dir), error)
+        raise
     if jax.process_index() > 0:
         logger.setLevel(max(logger.level, logging.WARNING))
     compile_alike()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import data, model, pyconfig
-from ..checkpointing.guard import Guard, Trouble
+from ..checkpointing import Guard, Trouble
 from ..runtime.concurrency import threads
 from ..runtime.errors import EXIT_PREEMPTED
 from ..runtime.jax_settings import carrying_settings
@@ -29,6 +29,7 @@ from .job import Job
 from .start import OtherBasis
 
 _WORKER_START_SECONDS = 60
+_STATUS_SECONDS = 30
 
 
 def train(job: Job) -> int:
@@ -137,7 +138,7 @@ class _Results:
         self._job, self._evaluator, self._guard = job, evaluator, guard
         self._running: _Running | None = None
         self._scores: dict[str, float | None] | None = None
-        self._clock = time.perf_counter()
+        self._clock, self._status_due = time.perf_counter(), time.monotonic()
 
     def follow(self, step: int, batch: data.Batch, metrics: dict[str, jax.Array]) -> None:
         """Takes a step that was just dispatched, and records the one before it."""
@@ -171,5 +172,9 @@ class _Results:
             values |= self._evaluator.run(
                 evaluating, gives_up=lambda number: job.manager.reached_preemption(step - 1 / (number + 2))
             )
-        job.metrics.record_step(step, values, batch, seconds)
+        status = {}
+        if time.monotonic() >= self._status_due or step + 1 == job.config.steps:
+            status = {f"status/{name}": x for name, x in job.manager.role.figures().items()}
+            self._status_due = time.monotonic() + _STATUS_SECONDS
+        job.metrics.record_step(step, values | status, batch, seconds)
         self._scores, self._clock = evaluation.scores(job.config, values), time.perf_counter()

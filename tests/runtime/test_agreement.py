@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from MaxText.runtime.concurrency import threads
 from MaxText.runtime.errors import CheckpointError, DamageError, StallError
 from MaxText.runtime.job.step_call import StepCall
 from tests.support.board import MemoryBoard, on_threads
@@ -109,3 +110,24 @@ def test_a_request_on_one_process_becomes_one_step_on_all():
 
     (step,) = set(on_threads(3, job))
     assert step > 5
+
+
+def test_all_learn_which_process_never_came():
+    def job(channel):
+        return None if channel.process == 1 else channel.run("voting", lambda _: None)
+
+    first, _, last = on_threads(3, job, timeout=1)
+    assert first.culprits == last.culprits == {"1": "hung"}
+
+
+def test_racing_first_calls_build_one_value():
+    second_has_come, built = threading.Event(), []
+
+    @threads.once
+    def build():
+        built.append(object())
+        second_has_come.set() if built[1:] else second_has_come.wait(0.2)
+        return built[-1]
+
+    calls = [threads.start("racing", build) for _ in range(2)]
+    assert [call.result() for call in calls] == built * 2

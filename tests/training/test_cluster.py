@@ -7,6 +7,8 @@ import signal
 import pytest
 
 from MaxText.runtime.storage import locate
+from tests.ckpt.tool import ckpt_json
+from tests.support.bucket import free_port
 from tests.support.training import Run, assert_close
 
 pytestmark = pytest.mark.slow
@@ -70,11 +72,25 @@ def test_sigterm_to_one_saves_on_all_and_a_kill_with_a_lost_disk_loses_at_most_t
         job.wait_for(f"^step {stopped + 8} ")
         job.signal(2, signal.SIGKILL)
         assert not {result.returncode for result in job.wait()} & {0, 2, 75}
+    stopping, killed = ckpt_json("report", run.checkpoints)["launches"]
+    assert (len(killed["hosts"]), killed["culprits"], stopping["culprits"]) == (4, {"2": "died"}, {})
+    assert sum(times for times, _, _ in stopping["last_at_saves"].values()) == 2
     reached = run.history()[-1][0]
     shutil.rmtree(tmp_path / "local2")
     output = run.train(**SLICES, steps=max(12, reached + 2))
     assert reached - int(re.search(r"Resumed from step (\d+) in .*local0", output)[1]) <= 2
     assert run.history()[:12] == reference.history()
+
+
+def test_a_launch_whose_process_0_never_comes_is_recorded_by_another(tmp_path):
+    run = Run(tmp_path, jax_distributed_initialization_timeout=1)
+    address = f"127.0.0.1:{free_port()}"
+    run.train(
+        status=1, env={"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": "1"}
+    )
+    (launch,) = ckpt_json("report", run.checkpoints)["launches"]
+    assert launch["cause"].startswith("failed while joining: Process 1 could not reach")
+    assert ckpt_json("status", run.checkpoints, status=1)["failed_joins"] == 1
 
 
 def test_one_hosts_error_ends_all_with_its_cause_and_status_even_inside_a_collective(tmp_path):

@@ -91,3 +91,11 @@ def test_no_run_finishes_with_lines_of_its_metrics_missing(train, monkeypatch, r
         assert (run.error.exit_status, "could not be written" in str(run.error)) == (1, True)
         run = train()
     assert (run.error, [step for step, _, _ in run.history()]) == (None, list(range(12)))
+
+
+def test_the_first_and_last_steps_of_a_launch_carry_the_runs_status(train):
+    train(steps=3)
+    lines = {line["step"]: line for line in train(steps=7).lines() if "status/goodput" in line}
+    assert [lines[step]["status/restarts"] for step in (0, 2, 3, 6)] == [0, 0, 1, 1]
+    assert (lines[3]["status/checkpoint_step"], lines[3]["status/hosts"]) == (2, 1)
+    assert 0 < lines[6]["status/goodput"] < 1

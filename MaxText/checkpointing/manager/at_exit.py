@@ -1,6 +1,5 @@
 """Closing the managers that a program has left open, so that its last save is not lost."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from ...runtime.errors import explain
 from ...runtime.log import logger
 
 
-@functools.cache
+@threads.once
 def closers() -> set[Callable[[str | None], None]]:
     """What is in this set is called when the program ends, with what it has failed of.
 

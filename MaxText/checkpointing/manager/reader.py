@@ -162,6 +162,10 @@ class Reader:
     def save(self, contents: Contents, force: bool) -> bool:
         raise UsageError("This manager is read-only.")
 
+    def figures(self) -> dict[str, float]:
+        """Those of `maxtext-ckpt status`, without I/O. Only a job's process 0 has any."""
+        return {}
+
     def should_save(self, step: int) -> bool:
         return False
 

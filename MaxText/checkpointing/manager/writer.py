@@ -20,6 +20,7 @@ from ..restoring.array_reader import check_mode
 from ..restoring.step_reader import Request, Restored
 from ..restoring.template import with_devices
 from ..run import History, Launch, SharedRun, Step, requests, rewinding
+from ..run.launches import status
 from ..saving.draft import Contents
 from . import at_exit
 from .lane import Event
@@ -90,6 +91,11 @@ class Writer(Reader):
             self._run.sort_steps()
         self._history, self._reloaded_at = history, self._run.history
 
+    def figures(self) -> dict[str, float]:
+        launch = self._run.launch
+        found = launch and status.of_holder(launch.lease, launch.history.last_saved)
+        return found.figures() if found else {}
+
     def steps(self) -> dict[int, Step]:
         return self._run.history.steps
 
@@ -115,14 +121,14 @@ class Writer(Reader):
         return started
 
     def _end_the_program(self) -> NoReturn:
-        status = 0 if self.stop_requested else EXIT_PREEMPTED
+        code = 0 if self.stop_requested else EXIT_PREEMPTED
         self.close()
         logger.warning(
             "Stopped after step %s, which is saved. Launch again to continue.", self.history.newest
         )
         if threading.current_thread() is not threading.main_thread():  # which alone `sys.exit` would end
-            os._exit(status)
-        sys.exit(status)
+            os._exit(code)
+        sys.exit(code)
 
     def should_save(self, step: int) -> bool:
         self.loop.reach(step)
@@ -250,6 +256,7 @@ class Writer(Reader):
     # Leaving
 
     def close(self, cause: str | None = None, error: BaseException | None = None) -> None:
+        self._ledger.blame(error)
         if cause:
             self._ledger.end(cause)
         was_open, self._is_open = self._is_open, False
@@ -264,8 +271,10 @@ class Writer(Reader):
     def _record_end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         stopped = self._schedule.is_stopping
         cause = "stopped on request" if self.stop_requested else "preempted" if stopped else "finished"
+        self._ledger.blame(error)
         self._ledger.end(f"failed: {explain(error)}" if error else cause)
 
-    def _record_failure(self, message: str) -> None:
-        self._ledger.end(f"failed: {message}")
+    def _record_failure(self, error: CheckpointError) -> None:
+        self._ledger.blame(error)
+        self._ledger.end(f"failed: {error}")
         self._run.close()

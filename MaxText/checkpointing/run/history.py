@@ -41,6 +41,11 @@ class History:
         """-1 if there is no step."""
         return max(self.steps, default=-1)
 
+    @property
+    def last_saved(self) -> tuple[int, float | None] | None:
+        """The number and the time of the newest step."""
+        return (self.newest, self.steps[self.newest].info.time) if self.steps else None
+
     # Events
 
     def with_step(self, number: int, step: Step) -> Self:

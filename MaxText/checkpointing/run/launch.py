@@ -21,7 +21,7 @@ from ..directory.listing import State, StepFolder
 from . import last_finite, preflight, pruning, requests
 from .conventions import Conventions
 from .history import History
-from .launches import lease, sealed, skips
+from .launches import lease, sealed, skips, status
 from .retention import Keep
 from .view import View
 
@@ -47,8 +47,9 @@ class Launch:
     def claim(self) -> str:
         """Stops any older job, and begins to clear what killed launches have left. Returns the run's id."""
         try:
-            last = self.lease.check().newest()
-            self.lease.claim(run_id := last.run_id if last else self._stored_run_id())
+            last = (records := self.lease.check()).newest()
+            before = status.carried(records, last, self.lease.ledger.began)
+            self.lease.claim(run_id := last.run_id if last else self._stored_run_id(), before)
             view = View(self.run, self._conventions)  # after the claim, so no older job adds to it unseen
             leftovers = self.commit.leftovers(view.folders)
             self.history = view.history
@@ -91,6 +92,7 @@ class Launch:
             self.history = self.history.releasing([folder.step])
             self._let_go()
             moved = self.commit.set_aside(folder, "damaged", Progress())
+            self.lease.ledger.damaged += 1
             logger.warning("The damaged step %d was set aside as %s.", folder.step, moved)
         for note in requests.notes(view.records, "damaged") if self._conventions.like_orbax else ():
             (view.records.folder / note[0]).remove_file()
@@ -201,6 +203,7 @@ class Launch:
         folder, self.history = self.folder(step), self.history.without(step)
         self._let_go()
         moved = self.commit.set_aside(folder, reason, progress)
+        self.lease.ledger.damaged += reason == "damaged"
         self.separate_newest()
         return moved
 

@@ -5,6 +5,7 @@ It is also the tier that outlives the hosts.
 
 import contextlib
 import itertools
+import platform
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -99,6 +100,7 @@ class SharedRun(Tier):
         self.launch_id, scratch = lease.launch_id(drawn), lease.scratch(self.location, drawn)
         strategy = commit.strategy(renames_folders)
         self._commit = strategy(self.location, self.launch_id, self._conventions.names)
+        channel.run("naming the hosts", lambda _: platform.node(), self._ledger.joined)
         preflight.check_shared(channel, self.location, scratch / preflight.TOKEN, self.launch_id)
         preflight.rehearse(channel, strategy(scratch, self.launch_id), self._options)
         self.claim(channel) if is_free else self.look(channel)
@@ -222,7 +224,8 @@ class SharedRun(Tier):
             self.launch.prepare(new.step, sum(leaf.nbytes for leaf in new.leaves), progress)
 
         donors = self._donors(channel, new) if self._options.checkpoint_reuse_unchanged else None
-        write_step(channel, self._commit, draft, self._options, Hooks(self.check_lease, prepare, donors))
+        hooks = Hooks(self.check_lease, prepare, donors, self._ledger.written)
+        write_step(channel, self._commit, draft, self._options, hooks)
         self._saved_last = new.step
         self._apply(lambda history: history.with_step(new.step, self._described(new)))
         return True

@@ -6,6 +6,7 @@ This runs in the background and needs no collectives. The package's `manager` nu
 import base64
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypedDict
 
@@ -63,6 +64,8 @@ class Hooks:
     """Before the step is begun."""
     donors: Donors | None = None
     """Unchanged chunks are taken over from these steps."""
+    timed: Callable[[list[float]], None] = lambda seconds: None
+    """Is told how long each process took to write."""
 
 
 def write_step(
@@ -82,13 +85,17 @@ def write_step(
             for name in draft.items.self_saving:
                 (folder / name).make_folder()
 
-    def write(progress: Progress) -> Receipt:
-        rank = channel.members.index(channel.process)
+    def write(progress: Progress) -> tuple[Receipt, float]:
+        rank, started = channel.members.index(channel.process), time.monotonic()
         receipt = write_share(folder, draft, options, progress, rank, hooks.donors)
         for finish in draft.started.result() if draft.items.self_saving else ():
             finish()
             progress.advance()
-        return receipt
+        return receipt, time.monotonic() - started
+
+    def collect(votes: list[tuple[Receipt, float]]) -> None:
+        receipts.extend(receipt for receipt, _ in votes)
+        hooks.timed([seconds for _, seconds in votes])
 
     def complete(progress: Progress) -> None:
         hooks.guard()
@@ -107,7 +114,7 @@ def write_step(
             draft.begun.set_exception(error)
             raise
         draft.begun.set_result(None)
-        channel.run(phase, write, receipts.extend)
+        channel.run(phase, write, collect)
         channel.lead(f"committing step {step}", complete)
     except CheckpointError:
         _clean_up(

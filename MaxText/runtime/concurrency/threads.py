@@ -6,6 +6,7 @@ process, and it refuses new work once the main thread has ended, when a last sav
 
 import collections
 import contextlib
+import functools
 import os
 import queue
 import sys
@@ -119,3 +120,17 @@ def after_fork(callback: Callable[[], object]) -> None:
 
 
 after_fork(_forget_threads)
+
+
+def once(build: Callable[[], T]) -> Callable[[], T]:
+    """As `functools.cache`, which would let racing first calls each build a value of their own."""
+    lock, cached = threading.Lock(), functools.cache(build)
+
+    @functools.wraps(build)
+    def get() -> T:
+        if cached.cache_info().currsize:  # with no lock, which a forked child may find held
+            return cached()
+        with lock:
+            return cached()
+
+    return get

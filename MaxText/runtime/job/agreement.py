@@ -55,7 +55,7 @@ class Seat:
         return Seat(jax.process_index(), (jax.process_index(),), ServiceBoard())
 
     @staticmethod
-    @functools.cache
+    @threads.once
     def in_job() -> "Seat":
         if private.coordination_client() is None and (
             expected_process_count() > 1 or jax.process_count() > 1
@@ -249,7 +249,8 @@ class _Phase:
         silence = clock.now() - max(self._started, progress.last_advance)
         late = f"Process {self._me} has made no progress for {silence:.0f} s while {self._name}"
         if silence > self._timeout:
-            raise errors.StallError(f"{late} (checkpoint_timeout_seconds is {self._timeout:g}).")
+            error = errors.StallError(f"{late} (checkpoint_timeout_seconds is {self._timeout:g}).")
+            raise error.blaming([self._me] if self._is_shared else [], "hung")
         if not self._report.is_due():
             return
         if silence > self._report.seconds * 0.9:
@@ -261,7 +262,9 @@ class _Phase:
     def _require_living(self) -> None:
         for process in sorted(dead_processes) if self._count > 1 else ():
             if self._board.peek(f"{self._key}/votes/{process}") is None:
-                raise errors.StallError(f"Process {process} died while {self._name}.")
+                raise errors.StallError(f"Process {process} died while {self._name}.").blaming(
+                    [process], "died"
+                )
 
     def _watch_leader(self, pulsed: bool) -> None:
         if 0 in dead_processes:
@@ -289,7 +292,7 @@ class _Phase:
             raise errors.HangError(
                 f"{name_processes(absent).capitalize()} did not answer for {self._timeout:g} s "
                 f"(checkpoint_timeout_seconds) while {self._name}."
-            )
+            ).blaming(absent, "hung")
 
     def _error(self, verdict: dict[str, Any]) -> errors.CheckpointError:
         error = errors.from_record(verdict["error"])

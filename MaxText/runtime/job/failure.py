@@ -38,7 +38,7 @@ _watches: list["FailureWatch"] = []
 
 unfinished_work: set[Callable[[], None]] = set()
 """Each waits for work that needs no training thread and has a deadline of its own, such as a running save."""
-last_words: set[Callable[[str], None]] = set()
+last_words: set[Callable[[errors.CheckpointError], None]] = set()
 """Each is told why the job ends, just before it does."""
 
 
@@ -128,13 +128,13 @@ class FailureWatch:
                 return
             self._board.post(f"{self._key}/dead/{neighbour}", True)
             self._board.post(f"{self._key}/gone/{neighbour}", True)
-            self.fail(errors.StallError(f"Process {neighbour} has died."))
+            self.fail(errors.StallError(f"Process {neighbour} has died.").blaming([neighbour], "died"))
 
     def _announce(self, error: errors.CheckpointError, status: int) -> dict[str, Any]:
         """Returns the first news of the job, which may be another's."""
         news = {
             "process": self._process,
-            "message": str(error),
+            **errors.to_record(error),
             "named": error.names_process,
             "status": status,
             "stacks": isinstance(error, errors.HangError),
@@ -167,13 +167,13 @@ class FailureWatch:
         self._leaving.acquire()  # never released: a second caller stays here until the process ends
         try:
             named = news["process"] == self._process or news["named"]
-            message = ("" if named else f"Process {news['process']} failed: ") + news["message"]
-            logger.error("%s", message)
+            cause = errors.from_record(news, "" if named else f"Process {news['process']} failed: ")
+            logger.error("%s", cause)
             if news["stacks"]:
                 logger.error("The threads of process %d:\n%s", self._process, threads.stacks().rstrip())
             self._let_saves_finish()
             with contextlib.suppress(TimeoutError):
-                cleaning = threads.start("cleaning up after a failure", self._clean_up, message)
+                cleaning = threads.start("cleaning up after a failure", self._clean_up, cause)
                 error = cleaning.exception(_CLEAN_UP_SECONDS if self._watcher else None)
                 if error and str(error) not in news["message"]:
                     logger.error("%s", error)
@@ -196,7 +196,7 @@ class FailureWatch:
             if not concurrent.futures.wait(saves, 1.0 if self._process else _GLANCE_SECONDS).not_done:
                 return
 
-    def _clean_up(self, cause: str) -> None:
+    def _clean_up(self, cause: errors.CheckpointError) -> None:
         try:
             for tell in list(last_words):
                 tell(cause)

@@ -127,9 +127,9 @@ class Watchdog(FailureWatch):
             with _last_resort() as renew:  # which must not cut short a save that is left to finish
                 verdict = self._count_seconds(renew)
             if verdict:
-                self.fail(HangError(verdict))
+                self.fail(verdict)
 
-    def _count_seconds(self, renew_last_resort: Callable[[float], None]) -> str | None:
+    def _count_seconds(self, renew_last_resort: Callable[[float], None]) -> HangError | None:
         """Returns what has hung, or None once it is dismissed."""
         tick = min(0.5, (self._timeout or math.inf) / 8)
         task, age, silence, posted, cpu = self._task, 0.0, 0.0, -math.inf, time.process_time()
@@ -166,7 +166,7 @@ class Watchdog(FailureWatch):
         if self._count > 1:
             self._board.post(f"{self._key}/places/{self._process}", place, replace=True)
 
-    def _verdict(self, mine: dict[str, Any], seconds: float) -> str | None:
+    def _verdict(self, mine: dict[str, Any], seconds: float) -> HangError | None:
         posts = self._board.by_process(f"{self._key}/places") if self._count > 1 else {}
         places = {process: place for process, place in (posts | {self._process: mine}).items() if place}
         if any(x["works"] or (x["patient"] and x["number"] < mine["number"]) for x in places.values()):
@@ -179,7 +179,7 @@ class Watchdog(FailureWatch):
             text += f" Waiting further on: {name_processes(ahead)}."
         if silent := sorted(set(range(self._count)) - places.keys()):
             text += f" No word from {name_processes(silent)}, which may be frozen."
-        return text
+        return HangError(text).blaming(silent or (late if ahead else []), "hung")
 
     @contextlib.contextmanager
     def _noticing_compiles(self) -> Iterator[None]:

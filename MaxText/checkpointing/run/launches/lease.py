@@ -36,6 +36,7 @@ EXPIRY_SECONDS = 20.0
 _DISK_REFRESH_SECONDS = 1.0
 _TICKET = re.compile(r"[0-9]{8}\.[0-9a-f]{16}")
 _STEPS = ".steps"
+UNJOINED = ".unjoined"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Record:
     """Formats 1 and 2 kept the history's branches here, each with its last step."""
     answers: dict[str, Answer] = dataclasses.field(default_factory=dict)
     ledger: dict[str, Any] | None = None
+    before: dict[str, Any] | None = None
+    """The sums over all earlier launches; see `status`."""
 
     @property
     def is_alive(self) -> bool:
@@ -109,11 +112,14 @@ def all_records(run: Location) -> list[Record]:
     files = {
         name: folder / name for folder in folders for name in folder.children() if _TICKET.fullmatch(name)
     }
-    found = []
-    for record in filter(None, for_each([files[name] for name in sorted(files)], read_record)):
-        earlier = (record.ledger or {}).get("earlier", [])
-        found += [*(dataclasses.replace(record, ledger=each, ended=True) for each in earlier), record]
-    return found
+    found = filter(None, for_each([files[name] for name in sorted(files)], read_record))
+    return [part for record in found for part in split(record)]
+
+
+def split(record: Record) -> list[Record]:
+    """One for each of its ledgers."""
+    earlier = (record.ledger or {}).get("earlier", [])
+    return [*(dataclasses.replace(record, ledger=each, ended=True) for each in earlier), record]
 
 
 def read_record(file: Location) -> Record | None:
@@ -137,9 +143,10 @@ class Lease:
         self.mailbox = Mailbox(self._file, self._has_news.set)
         self._lost: SupersededError | None = None
 
-    def claim(self, run_id: str) -> None:
+    def claim(self, run_id: str, before: dict[str, Any]) -> None:
         """Step 2, once `check` has passed."""
-        self._write(Record(self.launch_id, run_id, socket.gethostname(), os.getpid(), self._started))
+        host = socket.gethostname()
+        self._write(Record(self.launch_id, run_id, host, os.getpid(), self._started, before=before))
         threads.start_service("renewing the lease", self._renew)
 
     def clear_earlier(self, records: Records) -> None:
@@ -147,7 +154,8 @@ class Lease:
 
         def clear(name: str) -> None:
             with contextlib.suppress(OSError):
-                if _TICKET.fullmatch(name) and (content := (records.folder / name).read_bytes()):
+                is_record = _TICKET.fullmatch(name.removesuffix(UNJOINED))
+                if is_record and (content := (records.folder / name).read_bytes()):
                     (records.folder / HISTORY / name).write_bytes(content)
             with contextlib.suppress(OSError):
                 file = records.folder / name

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from ....runtime.errors import StallError
 from ....runtime.job import launcher
 from ....runtime.redaction import redact
 
@@ -38,6 +40,14 @@ class Ledger:
     save_pause_seconds: float = 0.0
     save_seconds: float = 0.0
     """These three are sums over the saves to the run's folder."""
+    hosts: list[str] = dataclasses.field(default_factory=list)
+    """By process."""
+    last_at_saves: dict[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+    """By process: how often it was the last to write, and the sums of its seconds and the others' median."""
+    culprits: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The processes that ended the launch, each with "died" or "hung"."""
+    damaged: int = 0
+    """How many steps it has set aside as damaged."""
     ended_at: float | None = None
     cause: str | None = None
     alarms: list[str] = dataclasses.field(default_factory=list)
@@ -47,6 +57,9 @@ class Ledger:
     @classmethod
     def decode(cls, content: Mapping[str, Any]) -> Self:
         return cls(**{x.name: content[x.name] for x in dataclasses.fields(cls) if x.name in content})
+
+    def joined(self, hosts: list[str]) -> None:
+        self.hosts = hosts
 
     def reach(self, step: int) -> None:
         """The loop has trained `step`."""
@@ -75,6 +88,19 @@ class Ledger:
         self.save_pause_seconds += pause_seconds
         self.save_seconds += seconds
 
+    def written(self, seconds: Sequence[float]) -> None:
+        """Takes how long each process needed for its share of a save."""
+        if len(seconds) > 1:
+            *others, most = sorted(seconds)
+            times, own, usual = self.last_at_saves.get(last := str(seconds.index(most)), (0, 0.0, 0.0))
+            sums = (times + 1, own + most, usual + statistics.median(others))
+            self.last_at_saves = self.last_at_saves | {last: sums}  # anew, since the lease may be reading it
+
+    def blame(self, error: BaseException | None) -> None:
+        """The first culprits stay: the others have failed because of them."""
+        if isinstance(error, StallError):
+            self.culprits = self.culprits or error.culprits
+
     def alarm(self, text: str) -> None:
         self.alarms = [*self.alarms, redact(text)][:_MOST_ALARMS]
 
@@ -86,4 +112,5 @@ class Ledger:
 
     def begin_anew(self, cause: str) -> None:
         self.end(cause)
-        vars(self).update(vars(Ledger(earlier=[*self.earlier, vars(self) | {"earlier": []}])))
+        earlier = [*self.earlier, vars(self) | {"earlier": []}]
+        vars(self).update(vars(Ledger(hosts=self.hosts, earlier=earlier)))

@@ -15,7 +15,7 @@ from ....runtime.errors import UsageError
 from ...output import count, print_json, say, table
 
 if TYPE_CHECKING:
-    from ...goodput import Account
+    from ....checkpointing.run.launches.goodput import Account
 
 LABELS = {"redone": "redone steps", "start_up": "start-up"}
 
@@ -30,32 +30,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ....checkpointing.run import lease
-    from ... import goodput
+    from ....checkpointing.run.launches import goodput, unjoined
+    from ... import advice
     from ...runs import find_run
 
     folder = find_run(args.run)
-    if not (accounts := goodput.accounts(lease.all_records(folder))):
+    launches, failed = lease.all_records(folder), unjoined.all_records(folder)
+    if not (launches or failed):
         raise UsageError(f"{folder} has no record of a launch. A manager of this package leaves one.")
-    seconds, suggestion = goodput.totals(accounts), goodput.suggest(accounts)
+    now, outage = time.time(), goodput.outage(launches, failed[-1] if failed else None)
+    accounts = goodput.accounts(launches, until=outage and now)
+    seconds, suggestion = goodput.totals(accounts), advice.suggest(accounts)
+    suspects, rows = advice.suspects(accounts), list(accounts)
+    for launch in failed:  # Its time is part of the downtime of the launch before it.
+        (row,) = goodput.accounts([launch], until=launch.started)
+        rows.insert(sum(x.ledger.began <= launch.started for x in rows), row)
     wall = sum(seconds.values())
     share = {part: x / wall if wall else 0.0 for part, x in seconds.items()}
+    if args.timeline and not accounts:
+        raise UsageError(f"No launch of {folder} has got past joining, so there is nothing to draw.")
     if args.timeline:
         _draw(accounts, args.timeline)
     if args.json:
-        summary = {"run": folder, "wall_seconds": wall, "goodput": share["training"], "seconds": seconds}
-        advice = suggestion and dataclasses.asdict(suggestion)
-        print_json(summary | {"suggestion": advice, "launches": list(map(_as_json, accounts))})
+        summary: dict[str, Any] = {"run": folder, "wall_seconds": wall, "goodput": share["training"]}
+        summary |= {"seconds": seconds, "outage": outage and outage._asdict()}
+        summary |= {"suspects": list(map(vars, suspects))}
+        summary |= {"suggestion": suggestion and vars(suggestion), "launches": list(map(_as_json, rows))}
+        print_json(summary)
         return 0
     say(
         *table(
             [
                 ("", "began", "lasted", "steps", "redone", "end"),
-                *map(_row, accounts, range(1, len(accounts) + 1)),
+                *map(_row, rows, range(1, len(rows) + 1)),
             ],
             "><>>>",
         )
     )
-    say(*_notes(accounts), "")
+    say(*_notes(rows), *(f"Suspect {x.host}: {x.reason}" for x in suspects))
+    if outage:
+        say(f"The run is unfinished, and has had no job for {_duration(max(0, now - outage.since))}.")
+    say("")
     say(*table([(LABELS.get(x, x), _duration(seconds[x]), f"{share[x]:.1%}") for x in seconds], "<>>"))
     say("", f"Goodput: {share['training']:.1%} of {_duration(wall)}.")
     if suggestion:

@@ -11,7 +11,7 @@ from ...output import print_json, say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run's folder, or its checkpoint_dir")
     parser.add_argument(
-        "--timeout", type=_seconds, default=1800, metavar="S", help="how long to wait for a live job (1800)"
+        "--timeout", type=seconds, default=1800, metavar="S", help="how long to wait for a live job (1800)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError("it must be above 0")
     return float(text)

@@ -4,11 +4,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..checkpointing.run import Ledger, Record
-from .bench.period import best_period
+from .lease import Record
+from .ledger import Ledger
 
 PARTS = ("training", "redone", "pauses", "start_up", "restoring", "downtime")
+KILLED = "killed, or lost with its host"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,37 +31,58 @@ class Account:
         return 0 if first is None or last is None else max(0, last - first)
 
     @property
+    def start(self) -> float:
+        """The lowest step that it has trained, or was about to."""
+        first, resumed = self.ledger.first_step, self.ledger.resumed_from
+        return min(math.inf if first is None else first, math.inf if resumed is None else resumed + 1)
+
+    @property
     def was_cut_short(self) -> bool:
         """Without a last save."""
         return self.cause.startswith(("failed", "killed"))
 
 
-@dataclasses.dataclass(frozen=True)
-class Suggestion:
-    checkpoint_period: int
-    checkpoint_period_seconds: float
-    seconds_between_failures: float
-    pause_seconds: float
-    failures: int
+class Outage(NamedTuple):
+    since: float
+    cause: str
 
 
-def accounts(launches: Sequence[Record]) -> list[Account]:
+def has_finished(launch: Record) -> bool:
+    """Whether its program came to its end. Format 1 does not say why a launch ended."""
+    return launch.ended and (launch.ledger or {}).get("cause") in (None, "finished")
+
+
+def outage(launches: Sequence[Record], unjoined: Record | None) -> Outage | None:
+    """For a run that is unfinished and has no job. `unjoined` is the last launch that failed to join."""
+    last = launches[-1] if launches else None
+    if last and last.is_alive:
+        return None
+    if unjoined and (not last or unjoined.refreshed > last.refreshed):
+        since = last.refreshed if last and not has_finished(last) else unjoined.started
+        return Outage(since, _cause(unjoined, is_last=True))
+    return Outage(last.refreshed, _cause(last, is_last=True)) if last and not has_finished(last) else None
+
+
+def accounts(launches: Sequence[Record], until: float | None = None) -> list[Account]:
+    """The last one lasts `until` then; by default, until it ended or last gave a sign."""
     ledgers = [Ledger.decode(x.ledger or {"began": x.started}) for x in launches]
     found: list[Account] = []
     redone_from = math.inf  # the lowest step that a later launch has begun at
     for launch, ledger, following in reversed(list(itertools.zip_longest(launches, ledgers, ledgers[1:]))):
-        end = following.began if following else ledger.ended_at or launch.refreshed
+        end = following.began if following else until or ledger.ended_at or launch.refreshed
         found.append(_account(launch, ledger, end, redone_from, following is None))
-        starts = (ledger.first_step, None if ledger.resumed_from is None else ledger.resumed_from + 1)
-        redone_from = min([redone_from, *(step for step in starts if step is not None)])
+        redone_from = min(redone_from, found[-1].start)
     return found[::-1]
 
 
+def _cause(launch: Record, is_last: bool) -> str:
+    if (cause := (launch.ledger or {}).get("cause")) or launch.ended:
+        return cause or "ended"
+    return "running" if is_last and launch.is_alive else KILLED
+
+
 def _account(launch: Record, ledger: Ledger, end: float, redone_from: float, is_last: bool) -> Account:
-    if ledger.cause or launch.ended:
-        cause = ledger.cause or "ended"
-    else:
-        cause = "running" if is_last and launch.is_alive else "killed, or lost with its host"
+    cause = _cause(launch, is_last)
     ready = ledger.first_step_at or ledger.ended_at or launch.refreshed
     first, last = ledger.first_step or 0, ledger.last_step or 0
     busy = max(0, (ledger.last_step_at or ready) - ready - ledger.pause_seconds)
@@ -81,15 +104,3 @@ def _account(launch: Record, ledger: Ledger, end: float, redone_from: float, is_
 def totals(found: Sequence[Account]) -> dict[str, float]:
     """Launches of format 1 kept no ledger, and are left out."""
     return {part: sum(x.seconds[part] for x in found if x.launch.ledger) for part in PARTS}
-
-
-def suggest(found: Sequence[Account]) -> Suggestion | None:
-    """None until a save and a step have been timed. A run that has not failed yet is taken to be about to."""
-    total, saves, steps = totals(found), sum(x.ledger.saves for x in found), sum(x.steps for x in found)
-    if not (saves and steps and (busy := total["training"] + total["redone"])):
-        return None
-    failures = sum(x.was_cut_short for x in found if x.launch.ledger)
-    between = (sum(total.values()) - total["downtime"]) / max(1, failures)
-    pause = sum(x.ledger.save_pause_seconds for x in found) / saves
-    period, _ = best_period(pause, sum(x.ledger.save_seconds for x in found) / saves, 0, between)
-    return Suggestion(max(1, round(period * steps / busy)), period, between, pause, failures)
