@@ -272,6 +272,11 @@ eval_steps: 10
 # Evaluate load_parameters_path (or load_full_state_path, or else the run's newest step) once, print the loss and
 # leave. Nothing is trained or written, and a job that is running in the folder goes on.
 eval_only: false
+# With eval_only: evaluate and score each step of the run as it comes, until the run has finished. The results go to
+# checkpoint_dir/evaluations.jsonl. In training: such an evaluator gives checkpoint_keep_best its eval/avg_loss.
+eval_follow: false
+# How long that evaluator waits for the next step before it ends with status 1. 0: for ever.
+eval_follow_timeout_seconds: 0
 # A JSON Lines file with a line for each step and each checkpoint event. Empty: none.
 metrics_file: ""
 # Write TensorBoard summaries.

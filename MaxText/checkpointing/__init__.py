@@ -27,7 +27,7 @@ from .forks.maxtext import (
 from .forks.pmap import from_pmap, to_pmap
 from .format.checkpoint import Checkpoint, Files
 from .guard import Guard, Trouble
-from .manager import CheckpointManager, Event
+from .manager import CheckpointManager, Event, follow
 from .options import Options
 from .restoring.loading import describe, load, open_checkpoint
 from .restoring.matching import Surgery
@@ -60,6 +60,7 @@ __all__ = [
     "config_changes",
     "create_orbax_checkpoint_manager",
     "describe",
+    "follow",
     "from_pmap",
     "initialize_distributed",
     "load",

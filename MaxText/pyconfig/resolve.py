@@ -32,12 +32,15 @@ def resolve(settings: Settings) -> Config:
 
 
 def _checkpoint_contradictions(config: Config) -> Iterator[Contradiction]:
-    evaluates_a_path = config.eval_only and (config.load_parameters_path or config.load_full_state_path)
+    has_path = config.load_parameters_path or config.load_full_state_path
+    evaluates_a_path = config.eval_only and has_path and not config.eval_follow
     if config.enable_checkpointing and not (config.run_name or config.checkpoint_dir or evaluates_a_path):
         yield (
             "Set run_name or checkpoint_dir, so that a restart finds this run's checkpoints.",
             ["run_name", "checkpoint_dir"],
         )
+    if config.eval_follow and not config.enable_checkpointing:
+        yield "An evaluator follows a run by its checkpoints.", ["eval_follow", "enable_checkpointing"]
     if config.run_name and not (config.base_output_directory or config.checkpoint_dir):
         yield "A named run needs a base_output_directory.", ["run_name", "base_output_directory"]
     if config.load_parameters_path and config.load_full_state_path:

@@ -158,6 +158,8 @@ class Config:
     eval_interval: Annotated[int, Range(at_least=0, special=-1)]
     eval_steps: CountOrAuto
     eval_only: bool
+    eval_follow: bool
+    eval_follow_timeout_seconds: NonNegative
     metrics_file: Path
     enable_tensorboard: bool
     tensorboard_dir: Path

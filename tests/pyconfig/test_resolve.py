@@ -73,6 +73,7 @@ def test_a_batch_of_half_a_row_is_refused():
         "grain_train_files=",
         "grain_eval_files=",
         "eval_only=true grain_eval_files=",
+        "eval_follow=true enable_checkpointing=false",
         "tokenizer_type=huggingface",
         "tokenizer_path=tokenizer.json",
         "vocab_size=257",

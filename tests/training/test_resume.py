@@ -1,5 +1,6 @@
 """The trainer in one process: it stops and continues as if it had never stopped."""
 
+import json
 import os
 import pathlib
 import re
@@ -10,6 +11,7 @@ import struct
 import pytest
 from tensorboardX.proto import event_pb2
 
+from MaxText import checkpointing
 from tests.support.processes import run_job
 from tests.support.states import files_in, flip_bit
 from tests.support.training import Run, assert_close
@@ -150,6 +152,21 @@ def test_a_frozen_model_is_tuned_resumed_and_evaluated_without_a_write(reference
     (wanted,) = [line["eval/avg_loss"] for line in run.lines() if "eval/avg_loss" in line]
     assert f"\neval loss {wanted:.6f}\n" in output
     assert {file: file.stat().st_mtime_ns for file in files_in(tmp_path)} == before
+
+
+def test_an_evaluator_on_two_processes_waits_for_the_run_and_its_scores_decide_what_is_kept(tmp_path):
+    ranking = {"checkpoint_keep_best": 1, "checkpoint_best_metric": "eval/avg_loss", "eval_follow": True}
+    run = Run(tmp_path, **EVALUATING | ranking | {"eval_interval": -1, "checkpoint_best_mode": "max"})
+    with run.start(processes=2, eval_only=True, base_mlp_dim=None) as evaluator:
+        run.train(steps=6)
+        assert [result.returncode for result in evaluator.wait()] == [0, 0], evaluator.transcript()
+    lines = list(map(json.loads, (tmp_path / "checkpoints/evaluations.jsonl").read_text().splitlines()))
+    reader = checkpointing.CheckpointManager(run.checkpoints, checkpointing.Options(read_only=True))
+    scores = {step: info.metrics["eval/avg_loss"] for step, info in reader.infos().items()}
+    assert [(line["step"], line["eval/avg_loss"]) for line in lines] == list(scores.items())
+    assert scores[0] > scores[4] > scores[5]
+    run.train(steps=7)
+    assert run.steps() == [0, 6]
 
 
 def test_signals_during_compilation_training_and_evaluation_save_and_exit_75(reference, tmp_path):

@@ -37,7 +37,8 @@ A restore:
    folder; if an older job has saved a newer step meanwhile, go back to 1. Set the damaged steps aside.
 """
 
+from .following import follow
 from .lane import Event
 from .manager import CheckpointManager
 
-__all__ = ["CheckpointManager", "Event"]
+__all__ = ["CheckpointManager", "Event", "follow"]

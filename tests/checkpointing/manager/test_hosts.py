@@ -320,6 +320,23 @@ def a_plain_iterator_refuses_another_process_count(folder):
 
 
 @scenario
+def followers_all_pass_over_a_step_that_one_finds_damaged(folder):
+    with manager(folder) as saver:
+        for step in range(3):
+            saver.save(step, {"w": np.full(2, step)}, force=True)
+
+    def restore(self, template, step, real=checkpointing.CheckpointManager.restore):
+        if (step, me()) == (1, 2):
+            raise checkpointing.DamageError("Its share is damaged.")
+        return real(self, template, step=step)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpointing.CheckpointManager, "restore", restore)
+        steps = checkpointing.follow(folder, {"w": np.full(2, 0)}, every=True)
+        assert [restored.state["w"][0] for restored in steps] == [0, 2]
+
+
+@scenario
 def coordination_keys_stay_level(folder):
     counts, state = [], replicated_slices()
     with manager(folder, max_num_checkpoints_to_keep=1, enable_continuous_checkpointing=True) as saver:
