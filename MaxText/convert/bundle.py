@@ -33,12 +33,13 @@ def files(config: Config, name: str, step: str, tokenizer: tokenizers.Files | No
     A `tokenizer` with no files leaves its place empty, so that the trainer asks for it.
     """
     named = {"tokenizer_type": tokenizer.kind, "tokenizer_path": f"{_HERE}/{TOKENIZER}"} if tokenizer else {}
+    external = {flag: getattr(config, flag) for flag in settings.TOKENIZER_FLAGS if config.tokenizer_path}
     sections: dict[str, dict[str, Any]] = {
         f"The model. {_HERE} is the folder of this file.": {
             "load_parameters_path": f"{_HERE}/{step}".rstrip("/"),
             **settings.flags_in_use(config),
             "weight_dtype": config.weight_dtype,
-            **(named or _external_tokenizer(config)),
+            **(named or external),
         },
         "A start for fine-tuning. Name your own run and your own text.": {
             "run_name": f"{name}-finetune",
@@ -52,10 +53,6 @@ def files(config: Config, name: str, step: str, tokenizer: tokenizers.Files | No
     )
     copies = {f"{TOKENIZER}/{file}": data for file, data in (tokenizer.content if tokenizer else {}).items()}
     return copies | {CONFIG_FILE: text.encode()}
-
-
-def _external_tokenizer(config: Config) -> dict[str, Any]:
-    return {flag: getattr(config, flag) for flag in settings.TOKENIZER_FLAGS} if config.tokenizer_path else {}
 
 
 def saved_flags(stored: Checkpoint) -> dict[str, Any]:

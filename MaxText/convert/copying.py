@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,27 +14,95 @@ from ..checkpointing import Checkpoint, Leaf, config_changes, open_checkpoint
 from ..checkpointing.arrays.tiling import Index
 from ..checkpointing.arrays.tree import Kind
 from ..checkpointing.directory import step_info
-from ..checkpointing.directory.commit import new_id
 from ..checkpointing.directory.finding import naming_damage
 from ..checkpointing.format import orbax_metadata
 from ..checkpointing.format.manifest import Manifest
+from ..checkpointing.restoring.verify import Verification
 from ..checkpointing.run import lease, skips
-from ..runtime.errors import MismatchError, UsageError, listing
+from ..checkpointing.saving import safetensors_writer, standalone
+from ..checkpointing.saving.draft import Draft
+from ..checkpointing.saving.items import Copied, Items
+from ..checkpointing.saving.source import ReadChunk, Stream
+from ..runtime.concurrency.bounded_io import for_each
+from ..runtime.concurrency.progress import Progress
+from ..runtime.errors import MismatchError, StorageError, UsageError, listing
 from ..runtime.log import logger
 from ..runtime.redaction import redact
 from ..runtime.storage import Location
-from . import bundle, chunks, folders, layouts, settings, trees
-from .rewriting import ChunkSource, Rewrite
+from . import bundle, chunks, layouts, settings, trees
 from .trees import PARAMS
 
 _LENGTH = "max_target_length"
 _CASTABLE = ("float64", *layouts.FLOAT_TYPES)
 _CACHE_BYTES = 128 * 2**20
+_ORIGIN = ("step", "time", "run_id", "launch_id", "branch", "resumed_from", "process_count", "versions")
+_DESCRIPTION = ("metadata", "config", "layout", "mesh", "compressed")
+_ORBAX_FILES = (orbax_metadata.TREE_METADATA, orbax_metadata.SHARDINGS)
+OnProgress = Callable[[int], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """A checkpoint to be written, whose chunks come from others."""
+
+    manifest: Manifest
+    open_leaf: Callable[[Leaf], ReadChunk]
+    original: Checkpoint
+    """It has the items that are not trees, and Orbax's notes on those that are."""
+    loose_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.manifest.leaves)
+
+    def write_step(self, out: Location, on_progress: OnProgress) -> None:
+        """`out` appears whole and verified, or not at all. Each byte counts twice: written, and read back."""
+        old, leaves, items = self.original, self.manifest.leaves, Items(self.manifest.items)
+        placed: dict[str, Any] = {}
+        for name, item in items.described.items():
+            if not item.has_leaves:
+                items.self_saving[name] = Copied(old, name)
+                continue
+            notes, placed[name] = (_orbax_file(old, name, file) for file in _ORBAX_FILES)
+            items.trees[name], items.custom_metadata[name] = None, notes.get("custom_metadata")
+        shardings = [placed[x.item].get(orbax_metadata.encode_name(x.name)) for x in leaves]
+        source = Stream(leaves, shardings, functools.partial(self._open, on_progress))
+        draft = Draft(self.manifest, source, items, self.loose_files)
+        standalone.save_draft(out, draft, functools.partial(_verify, on_progress))
+
+    def write_safetensors(self, out: Location, on_progress: OnProgress, file_bytes: float) -> None:
+        """For a copy of one tree."""
+        leaves = sorted(self.manifest.leaves, key=lambda x: -x.numpy_dtype.itemsize if x.has_chunks else 0)
+        arrays = (chunks.in_c_order(x, self._open(on_progress, x), out) for x in leaves if x.nbytes)
+        safetensors_writer.write(out, leaves, itertools.chain.from_iterable(arrays), file_bytes)
+
+    def _open(self, on_progress: OnProgress, leaf: Leaf) -> ReadChunk:
+        def counted(index: Index) -> np.ndarray:
+            on_progress((values := read(index)).nbytes)
+            return values
+
+        read = self.open_leaf(leaf)
+        return counted
+
+
+def _orbax_file(stored: Checkpoint, item: str, name: str) -> dict[str, Any]:
+    return stored.json(item, name) if stored.has_file(item, name) else {}
+
+
+def _verify(on_progress: OnProgress, folder: Location, progress: Progress) -> None:
+    def advance(nbytes: int) -> None:
+        progress.advance()
+        on_progress(nbytes)
+
+    for_each(folder.files(), lambda name: (folder / name).forget_cached())
+    found = Verification(folder).run(advance)
+    if damage := [each.problem for each in found if each.file != orbax_metadata.MARKER]:  # which comes next
+        raise StorageError(f"What was written to {folder} does not read back:{listing(damage)}")
 
 
 def plan_copy(
-    source: str, out: Location, params_only: bool = False, dtype: str | None = None, item: str | None = None
-) -> Rewrite:
+    source: str, out: Location, params_only: bool, dtype: str | None, item: str | None, one_tree: bool
+) -> Copy:
     """Checks all that can be checked without reading an array, and writes nothing.
 
     Args:
@@ -42,11 +111,12 @@ def plan_copy(
         params_only: whether to leave out all but the parameters.
         dtype: the type for the arrays of floats, or None to keep each one's.
         item: the one tree to copy.
+        one_tree: whether to copy only one even if none is named.
 
     Raises:
         UsageError: there is no such step, it has no parameters, or `out` is named as another step.
     """
-    is_part = params_only or bool(item)
+    is_part = params_only or one_tree or bool(item)
     stored = trees.open_tree(source, item) if is_part else open_checkpoint(source)
     manifest = _manifest_of(stored, is_part)
     if is_part:
@@ -60,10 +130,10 @@ def plan_copy(
             "its number, or give it a name."
         )
 
-    def read(leaf: Leaf) -> Callable[[Index], np.ndarray]:
+    def read(leaf: Leaf) -> ReadChunk:
         return functools.partial(chunks.read_chunk, stored, stored.tree(leaf.item)[leaf.name])
 
-    planned = _rewrite(manifest, read, stored, out, dtype)
+    planned = _retyped(manifest, read, stored, out, dtype)
     if params_only or not _is_step(stored):
         return planned
     skipped = skips.read(lease.Records(stored.location.parent), stored.location)
@@ -72,7 +142,7 @@ def plan_copy(
 
 def plan_average(
     sources: Sequence[str], out: Location, dtype: str | None = None, item: str | None = None
-) -> Rewrite:
+) -> Copy:
     """As `plan_copy`, for the mean of several steps' parameters, or of their states if they have none.
 
     It is summed in float64 and rounded once. All that is no float of 16 bits or more must be the same
@@ -87,7 +157,7 @@ def plan_average(
     for stored, leaves in zip(steps[:-1], held, strict=False):
         _require_same_model(stored, leaves, steps[-1], held[-1])
 
-    def read(leaf: Leaf) -> Callable[[Index], np.ndarray]:
+    def read(leaf: Leaf) -> ReadChunk:
         readers = [
             chunks.rechunked(stored, leaves[leaf.name], leaf.chunk_shape, _CACHE_BYTES // len(steps))
             for stored, leaves in zip(steps, held, strict=True)
@@ -103,7 +173,7 @@ def plan_average(
         manifest = dataclasses.replace(manifest, config=manifest.config | {_LENGTH: max(lengths)})
     doubts = sorted({doubt for each in manifests for doubt in each.doubts})
     manifest = dataclasses.replace(manifest, metrics=None, time=time.time(), doubts=doubts)
-    return _rewrite(manifest, read, steps[-1], out, dtype)
+    return _retyped(manifest, read, steps[-1], out, dtype)
 
 
 def _manifest_of(stored: Checkpoint, state_only: bool) -> Manifest:
@@ -116,26 +186,14 @@ def _manifest_of(stored: Checkpoint, state_only: bool) -> Manifest:
     for doubt in (doubts := stored.doubts()):
         logger.warning("%s: %s", stored.location, doubt)
     if own := stored.manifest:
-        kept = (
-            "step",
-            "time",
-            "run_id",
-            "launch_id",
-            "branch",
-            "resumed_from",
-            "metadata",
-            "config",
-            "layout",
-            "mesh",
-        )
-        facts = {name: getattr(own, name) for name in (*kept, "process_count", "versions", "compressed")}
+        facts = {name: getattr(own, name) for name in (*_ORIGIN, *_DESCRIPTION)}
     else:
+        file = stored.location / orbax_metadata.STEP_METADATA  # MaxText notes there whether it scans layers
+        notes = settings.parse_json(file.read_bytes(), file) if file.exists() else {}
         facts = {
             "step": stored.step or 0,
             "time": info.time or time.time(),
-            "run_id": new_id(),
-            "launch_id": new_id(),
-            "metadata": _custom_metadata(stored),
+            "metadata": notes.get("custom_metadata"),
             "layout": "orbax" if stored.has_orbax_layout else "native",
         }
     return Manifest(**facts, metrics=info.metrics, doubts=doubts, items=items, leaves=leaves)
@@ -144,12 +202,6 @@ def _manifest_of(stored: Checkpoint, state_only: bool) -> Manifest:
 def _is_step(stored: Checkpoint) -> bool:
     """Rather than the folder of one tree."""
     return all(stored.folder(item) != stored.location for item in stored.items)
-
-
-def _custom_metadata(stored: Checkpoint) -> Any:
-    """MaxText notes there whether its layers are scanned."""
-    file = stored.location / orbax_metadata.STEP_METADATA
-    return folders.read_json(file).get("custom_metadata") if file.exists() else None
 
 
 def _derived(
@@ -196,7 +248,7 @@ def _require_same_model(
         raise MismatchError(f"{one.location} and {other.location} cannot be averaged:{listing(problems)}")
 
 
-def _same(readers: list[Callable[[Index], np.ndarray]], leaf: Leaf, index: Index) -> np.ndarray:
+def _same(readers: list[ReadChunk], leaf: Leaf, index: Index) -> np.ndarray:
     first = readers[0](index)
     if any(read(index).tobytes() != first.tobytes() for read in readers[1:]):
         raise MismatchError(
@@ -207,7 +259,7 @@ def _same(readers: list[Callable[[Index], np.ndarray]], leaf: Leaf, index: Index
 
 
 @np.errstate(all="ignore")
-def _mean(readers: list[Callable[[Index], np.ndarray]], index: Index) -> np.ndarray:
+def _mean(readers: list[ReadChunk], index: Index) -> np.ndarray:
     first = readers[0](index)
     total = first.astype(np.complex128 if np.iscomplexobj(first) else np.float64)
     for read in readers[1:]:
@@ -216,16 +268,16 @@ def _mean(readers: list[Callable[[Index], np.ndarray]], index: Index) -> np.ndar
     return total
 
 
-def _rewrite(
-    manifest: Manifest, read: ChunkSource, model: Checkpoint, out: Location, dtype: str | None
-) -> Rewrite:
+def _retyped(
+    manifest: Manifest, read: Callable[[Leaf], ReadChunk], model: Checkpoint, out: Location, dtype: str | None
+) -> Copy:
     weight_trees = {item for item in model.trees if trees.is_all_parameters(model, item)}
 
     def retyped(leaf: Leaf) -> Leaf:
         is_cast = dtype and leaf.dtype in _CASTABLE and leaf.kind is not Kind.SCALAR and not leaf.weak_type
         return dataclasses.replace(leaf, dtype=dtype) if dtype and is_cast else leaf
 
-    def read_retyped(leaf: Leaf) -> Callable[[Index], np.ndarray]:
+    def read_retyped(leaf: Leaf) -> ReadChunk:
         values = read(leaf)
         if leaf.dtype == model.tree(leaf.item)[leaf.name].dtype:  # a mean is only rounded
             return lambda index: values(index).astype(leaf.numpy_dtype, copy=False)
@@ -237,4 +289,4 @@ def _rewrite(
         config = {**config, "weight_dtype": dtype}
     leaves = list(map(retyped, manifest.leaves))
     manifest = dataclasses.replace(manifest, config=config, metadata=metadata, leaves=leaves)
-    return Rewrite(manifest, read_retyped, model, bundle.for_copy(model, manifest, out.name))
+    return Copy(manifest, read_retyped, model, bundle.for_copy(model, manifest, out.name))

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..checkpointing import Leaf
+from ..checkpointing.arrays.tree import Kind
+from ..checkpointing.saving import safetensors_writer
 from ..data.tokenizer import BYTE_EOS
 from ..model.parameters import LAYER_AXIS
 from ..pyconfig import Config
 from ..pyconfig.sources import Settings
 from ..runtime.errors import MismatchError, UsageError
 from ..runtime.storage import locate
-from . import bundle, chunks, folders, layouts, safetensors, settings, tensors, tokenizers, trees
+from . import bundle, chunks, layouts, settings, tensors, tokenizers, trees
 
 _STORED_FLAGS = (*settings.MODEL_FLAGS, *settings.TOKENIZER_FLAGS, "max_target_length")
 _EMBEDDING = "token_embedder/embedding"
@@ -37,7 +39,6 @@ class Export:
 
     def __init__(self, step: str, out: str, arguments: Sequence[str] = (), item: str | None = None) -> None:
         self.out = locate(out)
-        folders.require_empty(self.out)
         chosen = settings.given(arguments, _ARGUMENTS)
         self.stored = stored = trees.open_tree(step, item)
         self._leaves = _by_our_path(trees.parameters(stored, bool(item)))
@@ -129,27 +130,22 @@ class Export:
         bundle.require_trained(self.stored, "bytes", "the byte tokenizer")
         return tokenizers.for_bytes(adds_bos)
 
-    def run(self, file_bytes: float, on_progress: Callable[[int], None] = lambda nbytes: None) -> None:
+    def run(self, file_bytes: float, on_progress: Callable[[int], None]) -> None:
         """config.json comes last: without it, nothing takes the folder for a model."""
         tensors.warn_if_rounded(self.config)
-        self.out.make_folder()
-        shapes = {tensor.name: tensor.shape for each in self._parameters for tensor in each.tensors}
-        arrays = self._converted(on_progress)
-        safetensors.write_model(self.out, shapes, self.config.weight_dtype, arrays, file_bytes)
         # Left out, the ids would be taken for Llama 2's.
         tokenizer = self.tokenizer or tokenizers.Companions({}, {"bos_token_id": None, "eos_token_id": None})
         content = settings.to_hugging_face(self.config, self._length, tokenizer.config)
-        for name, data in (*tokenizer.files.items(), (tokenizers.MODEL_CONFIG, folders.as_json(content))):
-            (self.out / name).write_bytes(data)
+        others = tokenizer.files | {tokenizers.MODEL_CONFIG: settings.as_json(content)}
+        theirs = (tensor for each in self._parameters for tensor in each.tensors)
+        leaves = [Leaf((x.name,), Kind.NUMPY, x.shape, self.config.weight_dtype) for x in theirs]
+        safetensors_writer.write(self.out, leaves, self._converted(on_progress), file_bytes, others)
 
     def _converted(self, on_progress: Callable[[int], None]) -> Iterator[np.ndarray]:
-        scratch = self.out.path if self.out.capabilities.file_system else None  # the system's may be small
         for parameter in self._parameters:
-            leaf = self._leaves[parameter.path]
+            stored, leaf = self.stored, self._leaves[parameter.path]
             arrays = (
-                chunks.layers_of(self.stored, leaf, scratch)
-                if parameter.stacked
-                else [chunks.read(self.stored, leaf)]
+                chunks.layers_of(stored, leaf, self.out) if parameter.stacked else [chunks.read(stored, leaf)]
             )
             for tensor, array in zip(parameter.tensors, arrays, strict=True):
                 on_progress(array.nbytes)

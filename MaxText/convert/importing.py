@@ -3,28 +3,31 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..checkpointing import CheckpointManager, Deferred, Leaf, Options, open_checkpoint
-from ..checkpointing.arrays import tree
+from ..checkpointing import Leaf, open_checkpoint
+from ..checkpointing.arrays.tiling import box_of, whole
+from ..checkpointing.arrays.tree import Kind
 from ..checkpointing.format import safetensors
+from ..checkpointing.format.manifest import Manifest
+from ..checkpointing.saving.plan import chunk_shape
+from ..checkpointing.saving.source import ReadChunk
 from ..data.extras import require
 from ..model.parameters import LAYER_AXIS
 from ..runtime.errors import MismatchError, StorageError, UsageError
 from ..runtime.log import logger
 from ..runtime.redaction import redact
 from ..runtime.storage import Location, locate
-from . import bundle, chunks, folders, layouts, settings, tensors, tokenizers
+from . import bundle, chunks, layouts, settings, tensors, tokenizers
+from .copying import Copy, OnProgress
 from .tensors import EMBEDDING, OUTPUT, Parameter
 from .tokenizers import MODEL_CONFIG
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-_SAVING = Options(
-    async_checkpointing=False, enable_autocheckpoint=False, checkpoint_storage_concurrent_gb=0.125
-)
 
 
 class Import:
@@ -36,7 +39,8 @@ class Import:
 
     def __init__(self, source: str, out: str, arguments: Sequence[str] = (), revision: str | None = None):
         self.out = locate(out)
-        folders.require_empty(self.out)
+        if self.out.children() or self.out.is_file():
+            raise UsageError(f"{self.out} is not an empty folder. Choose another, or remove it yourself.")
         chosen = settings.given(arguments, ("weight_dtype", "scan_layers"))
         self._source = source
         # The config first, so that a model that is refused is not downloaded.
@@ -49,10 +53,10 @@ class Import:
         self._folder = _fetch(source, revision, [*wanted, f"{tokenizers.NAMED_TEMPLATES}/*.jinja"])
         self._stored = open_checkpoint(_weights_in(self._folder))
         self._tensors = self._without_spares(self._stored.leaves)
-        self._parameters = tensors.parameters(self.config)
+        self._parameters = {each.path: each for each in tensors.parameters(self.config)}
         tensors.require_shapes(
             {name: tensor.shape for name, tensor in self._tensors.items()},
-            {tensor.name: tensor.shape for parameter in self._parameters for tensor in parameter.tensors},
+            {tensor.name: tensor.shape for each in self._parameters.values() for tensor in each.tensors},
             f"The weights of {source} are not those that its {MODEL_CONFIG} describes",
         )
         for name, leaf in self._tensors.items():
@@ -60,7 +64,7 @@ class Import:
                 raise UsageError(
                     f"{name} is {safetensors.CODES[leaf.dtype]}; only F32, BF16 and F16 are imported."
                 )
-        self.nbytes = sum(tensor.nbytes for tensor in self._tensors.values())
+        self.nbytes = sum(self._leaf(each).nbytes for each in self._parameters.values())
 
     def _without_spares(self, found: dict[str, Leaf]) -> dict[str, Leaf]:
         """Some files also hold RoPE's frequencies, and some hold a tied table under its other name."""
@@ -75,14 +79,9 @@ class Import:
                 )
         return found
 
-    def run(self, on_progress: Callable[[int], None] = lambda nbytes: None) -> None:
+    def run(self, on_progress: OnProgress) -> None:
         """Writes OUT/0, OUT/tokenizer and, last, OUT/config.yml."""
         tensors.warn_if_rounded(self.config)
-        leaves = [Leaf(parameter.keys, tree.Kind.NUMPY) for parameter in self._parameters]
-        values = [
-            Deferred(each.shape, self.config.weight_dtype, functools.partial(self._load, each, on_progress))
-            for each in self._parameters
-        ]
         tokenizer = self._find_tokenizer()
         flags = (*settings.MODEL_FLAGS, "scan_layers", "weight_dtype")
         described = {flag: getattr(self.config, flag) for flag in flags}
@@ -94,24 +93,28 @@ class Import:
                 "tokenizer_path": str(self.out / bundle.TOKENIZER),
                 bundle.TRAINED_WITH: {"tokenizer": tokenizer.identity, "bos_id": None, "eos_id": None},
             }
-        with CheckpointManager(self.out, _SAVING, config=redact(described)) as manager:
-            state = tree.nest(leaves, values)
-            manager.save(0, state, metadata={bundle.IMPORTED: redact(self._source)}, force=True)
+        leaves, metadata = list(map(self._leaf, self._parameters.values())), {bundle.IMPORTED: self._source}
+        manifest = Manifest(
+            step=0, time=time.time(), config=described, metadata=redact(metadata), leaves=leaves
+        )
+        Copy(manifest, self._open, self._stored).write_step(self.out / "0", on_progress)
         for path, content in bundle.files(self.config, self.out.name, "0", tokenizer).items():
             (self.out / path).write_bytes(content)
 
-    def _load(self, parameter: Parameter, on_progress: Callable[[int], None]) -> np.ndarray:
-        def convert(tensor: tensors.Tensor) -> np.ndarray:
-            stored = self._tensors[tensor.name]
-            on_progress(stored.nbytes)
-            return tensor.to_ours(chunks.read(self._stored, stored), self.config.weight_dtype)
+    def _leaf(self, parameter: Parameter) -> Leaf:
+        dtype, shape, limit = self.config.weight_dtype, parameter.shape, self.out.capabilities.chunk_bytes
+        chunk = chunk_shape(shape, np.dtype(dtype).itemsize, whole((0,), len(shape)), limit)
+        return Leaf(parameter.keys, Kind.NUMPY, shape, dtype, chunk_shape=chunk, weak_type=False)
 
-        if not parameter.stacked:
-            return convert(parameter.tensors[0])
-        stack = np.empty(parameter.shape, self.config.weight_dtype)
-        for layer, tensor in zip(np.moveaxis(stack, LAYER_AXIS, 0), parameter.tensors, strict=True):
-            layer[...] = convert(tensor)
-        return stack
+    def _open(self, leaf: Leaf) -> ReadChunk:
+        parameter = self._parameters[leaf.path]
+        parts = (
+            x.to_ours(chunks.read(self._stored, self._tensors[x.name]), leaf.dtype) for x in parameter.tensors
+        )
+        array = np.empty(leaf.shape, leaf.dtype) if parameter.stacked else next(parts)
+        for layer, part in enumerate(parts):
+            np.moveaxis(array, LAYER_AXIS, 0)[layer] = part
+        return lambda index: array[box_of(leaf.shape, leaf.chunk_shape, index)]
 
     def _find_tokenizer(self) -> tokenizers.Files:
         files = tokenizers.read_files(self._folder)
@@ -137,7 +140,7 @@ def _weights_in(folder: Location) -> Location:
 def _read_config(folder: Location) -> dict[str, Any]:
     if MODEL_CONFIG not in folder.children():
         raise UsageError(f"There is no {MODEL_CONFIG} in {folder}. Name a model's folder, or OWNER/MODEL.")
-    return folders.read_json(folder / MODEL_CONFIG)
+    return settings.parse_json((folder / MODEL_CONFIG).read_bytes(), folder / MODEL_CONFIG)
 
 
 def _fetch(source: str, revision: str | None, patterns: list[str]) -> Location:

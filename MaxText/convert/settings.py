@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..checkpointing.format.checkpoint import parsing
 from ..pyconfig import Config, configs_folder
 from ..pyconfig.presets import preset_file
 from ..pyconfig.resolve import resolve
 from ..pyconfig.sources import Setting, Settings, gather
-from ..runtime.errors import UsageError, listing
+from ..runtime.errors import DamageError, UsageError, listing
 
 # Each of our flags with Hugging Face's name for it.
 _SHAPES = {
@@ -151,3 +152,15 @@ def to_hugging_face(config: Config, length: int, inherited: Mapping[str, Any]) -
         **inherited,
         **({CONTEXT_LENGTH: length} if length else {}),
     }
+
+
+def parse_json(data: bytes, file: object) -> dict[str, Any]:
+    with parsing(str(file)):
+        content = json.loads(data)
+    if not isinstance(content, dict):
+        raise DamageError(f"{file} must hold a JSON object.")
+    return content
+
+
+def as_json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"

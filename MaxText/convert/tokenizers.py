@@ -8,8 +8,7 @@ from ..data.tokenizer import BYTE_BOS, BYTE_EOS, Marks, Tokenizer
 from ..runtime.redaction import HIDDEN, redact
 from ..runtime.storage import Location, locate
 from . import sentencepiece
-from .folders import as_json, parse_json
-from .settings import CONTEXT_LENGTH
+from .settings import CONTEXT_LENGTH, as_json, parse_json
 
 MODEL_CONFIG = "config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"

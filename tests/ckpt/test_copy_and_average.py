@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from MaxText import checkpointing
-from MaxText.convert import rewriting
+from MaxText.convert import copying
 from MaxText.runtime.storage import DiskLocation
 from tests.ckpt.tool import FIXTURES, ckpt, ckpt_json, refusal, save
 from tests.support import states
@@ -127,7 +127,7 @@ def test_an_interrupted_copy_is_no_checkpoint_and_the_next_clears_it(tmp_path, m
     run, out = save(tmp_path / "run", {1: {"w": np.ones(300)}}), tmp_path / "to/out"
     monkeypatch.setattr(DiskLocation, "renames_folders", lambda _: renames)
     with monkeypatch.context() as patch:
-        patch.setattr(rewriting, "_verify", interrupt)
+        patch.setattr(copying, "_verify", interrupt)
         if killed:
             patch.setattr(DiskLocation, "remove_files", lambda *_: None)
             patch.setattr(DiskLocation, "remove", lambda *_: None)
@@ -226,7 +226,7 @@ def test_neither_holds_a_whole_array(tmp_path):
     try:
         with pytest.MonkeyPatch.context() as patch:
             # Verifying has a bound of its own, above this size.
-            patch.setattr(rewriting, "_verify", lambda *_: None)
+            patch.setattr(copying, "_verify", lambda *_: None)
             ckpt_json("copy", run, tmp_path / "copy", "--dtype", "bfloat16")
             ckpt_json("average", run / "1", run / "2", tmp_path / "mean")
         peak = tracemalloc.get_traced_memory()[1]

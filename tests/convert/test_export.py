@@ -97,7 +97,7 @@ def test_an_export_that_fails_does_not_look_like_a_model(tmp_path):
     run = ours.save(tmp_path / "run", {"params": small.params(config)}, checkpoint_storage_use_ocdbt=False)
     (run / "0/items/params.params.token_embedder.embedding/c/0/0").write_bytes(b"damaged")
     assert "0 is damaged" in refusal("export", run, tmp_path / "out", *UNSTATED, "--file-mib", "0")
-    assert {file.suffix for file in (tmp_path / "out").iterdir()} == {".safetensors"}
+    assert not any((tmp_path / "out").iterdir())
 
 
 def test_the_byte_tokenizer_becomes_one_that_hugging_face_reads(tmp_path):

@@ -158,7 +158,7 @@ def test_stored_frequencies_and_the_other_name_of_a_tied_table_are_accepted(tmp_
             "not in",
         ),
         ("model.safetensors.index.json", None, "pickles"),
-        ("config.json", lambda data: data[:-1], "is not JSON"),
+        ("config.json", lambda data: data[:-1], "config.json cannot be understood"),
         ("config.json", None, "no config.json"),
     ],
 )
@@ -176,7 +176,7 @@ def test_nothing_in_the_way_is_touched(tmp_path):
     before = contents(tmp_path)
     for out in (source, source / "config.json"):
         assert "not an empty folder" in refusal("import", source, out)
-        assert "not an empty folder" in refusal("export", FIXTURES / "scanned", out)
+        assert "not an empty folder" in refusal("export", FIXTURES / "scanned", out, *UNSTATED)
     assert contents(tmp_path) == before
 
 
@@ -247,4 +247,4 @@ def test_exporting_scanned_layers_holds_a_few_tensors_and_never_a_stack(tmp_path
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert tensor < peak < 16 * tensor  # a stack is 32 of them
+    assert tensor < peak < 24 * tensor  # a stack is 32 of them, and the buffer for reading back 16

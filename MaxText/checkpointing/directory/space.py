@@ -5,6 +5,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.errors import UsageError
+from ...runtime.log import format_bytes
 from ...runtime.storage import PARTIAL_SUFFIX, Location
 
 
@@ -32,6 +34,11 @@ def _files(folder: Location) -> dict[Hashable, int]:
         with contextlib.suppress(FileNotFoundError):  # a running job has just deleted it
             sizes[(folder / name).file_id()] = size
     return sizes
+
+
+def require_free(folder: Location, nbytes: int) -> None:
+    if (free := folder.free_bytes()) is not None and free < nbytes:
+        raise UsageError(f"This needs {format_bytes(nbytes)}, and {folder} has {format_bytes(free)} free.")
 
 
 def unshare(older: Location, newer: Location) -> None:

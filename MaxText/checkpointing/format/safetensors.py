@@ -25,6 +25,7 @@ from .range_reader import reading
 
 SUFFIX, _INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
 SINGLE_FILE, INDEX = f"model{SUFFIX}", f"model{_INDEX_SUFFIX}"
+METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit. It holds for an index too."""
 TYPES = {
@@ -42,7 +43,7 @@ TYPES = {
     "F4": "float4_e2m1fn",
 }
 CODES = {dtype: code for code, dtype in TYPES.items()}
-_PACKED = TYPES["F4"]  # two values a byte, the first in the low bits
+PACKED = TYPES["F4"]  # two values a byte, the first in the low bits
 _SHARD = re.compile(r"(.+-)([0-9]{5})(-of-([0-9]{5})\.safetensors)")
 
 
@@ -172,11 +173,11 @@ def _read_header(file: Location) -> dict[str, _Tensor]:
         if length > MAX_HEADER_BYTES:
             raise ValueError(f"its header has {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
         header = json.loads(read(8, length), object_pairs_hook=_without_repeats)
-        header.pop("__metadata__", None)
+        header.pop(METADATA, None)
         tensors, end = {}, 0
         for name, entry in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
             leaf = _leaf(name, entry, file)
-            nbytes, half_byte = divmod(leaf.nbytes, 2 if leaf.dtype == _PACKED else 1)
+            nbytes, half_byte = divmod(leaf.nbytes, 2 if leaf.dtype == PACKED else 1)
             begin, end = end, end + nbytes
             if entry["data_offsets"] != [begin, end] or half_byte:
                 raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
@@ -231,7 +232,7 @@ def _read_box(tensor: _Tensor, box: Box, place: np.ndarray | None) -> np.ndarray
     raw = np.empty(math.prod(shape) * itemsize, np.uint8) if place is None else place
     starts = _starts(leaf.shape, box)
     for start, row in zip(starts, raw.reshape(len(starts), -1), strict=True):
-        if leaf.dtype == _PACKED:
+        if leaf.dtype == PACKED:
             _fill(pairs := np.empty((start % 2 + len(row) + 1) // 2, np.uint8), tensor, start // 2)
             row[:] = np.stack([pairs & 15, pairs >> 4], -1).ravel()[start % 2 :][: len(row)]
         else:

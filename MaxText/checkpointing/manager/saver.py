@@ -109,7 +109,7 @@ class Saver:
         with self._channel.preparing(phase := f"saving step {contents.step} locally"):
             self._require_newest(contents.step)
         draft = self._draft(phase, contents, self.local).stamped(due_step=due_step)
-        self.local.mirror.add_copies(self._channel, phase, draft.snapshot)
+        self.local.mirror.add_copies(self._channel, phase, draft.source)
         self._last_local = contents.step
         self._local_lane.start(draft, called)
         if not self._options.async_checkpointing:

@@ -1,4 +1,4 @@
-"""Writing one process's chunks into data files, straight from the snapshot's memory."""
+"""Writing one process's chunks into data files, straight from their source's memory."""
 
 import collections
 import itertools
@@ -20,13 +20,13 @@ from ..format.manifest import Manifest
 from ..options import Options
 from . import plan
 from .reuse import Chunk, Donors, Reuse
-from .snapshot import Snapshot
+from .source import Source
 
 
 def write_chunks(
     folder: Location,
     manifest: Manifest,
-    snapshot: Snapshot,
+    source: Source,
     options: Options,
     progress: Progress,
     process: int,
@@ -36,22 +36,22 @@ def write_chunks(
 
     With `donors`, what they hold is not written.
     """
-    storage, progress.total_bytes = folder.capabilities, snapshot.nbytes
+    storage, progress.total_bytes = folder.capabilities, source.nbytes
     # A bucket's file is held whole: as its parts, joined, and by the client.
     memory = options.memory_cap // (1 if storage.writes_in_place else 3)
-    file_bytes = plan.file_limit(snapshot.nbytes, storage, memory) if manifest.use_ocdbt else 1
+    file_bytes = plan.file_limit(source.nbytes, storage, memory) if manifest.use_ocdbt else 1
     timeout = options.checkpoint_timeout_seconds
     limits = BoundedIO("writing chunks", memory, storage.write_streams, timeout, progress, file_bytes)
 
-    reuse = None if donors is None else Reuse(folder, manifest, snapshot.planned(), donors)
-    files, chunks = _DataFiles(folder, manifest, process, reuse, progress), _chunks(snapshot)
+    reuse = None if donors is None else Reuse(folder, manifest, source.planned(), donors)
+    files, chunks = _DataFiles(folder, manifest, process, reuse, progress), _chunks(source)
     bundles = reuse.bundles(chunks, file_bytes) if reuse else ([chunk] for chunk in chunks)
     limits.run(((sum(x.share.leaf.chunk_bytes for x in each), each) for each in bundles), files.store)
     return files.tables(), finite.worst(files.flaws)
 
 
-def _chunks(snapshot: Snapshot) -> Iterator[Chunk]:
-    shares = snapshot.drain()
+def _chunks(source: Source) -> Iterator[Chunk]:
+    shares = source.drain()
     take = carrying_settings(lambda: next(shares, None))  # on whichever thread is next
     return (Chunk(share, at) for share in iter(take, None) for at in share.chunks)
 

@@ -22,6 +22,7 @@ from ..options import Options
 from . import items, plan
 from .items import Items
 from .snapshot import Snapshot
+from .source import Source
 
 _LIBRARIES = ("maxtext-checkpointing", "jax", "jaxlib", "orbax-checkpoint", "tensorstore", "grain", "numpy")
 
@@ -40,7 +41,7 @@ class Contents:
 @dataclasses.dataclass(frozen=True)
 class Draft:
     manifest: Manifest
-    snapshot: Snapshot
+    source: Source
     items: Items
     loose_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     """They lie in the step, but the manifest does not cover them, since they may change."""
@@ -93,7 +94,7 @@ def take_draft(
         metadata=metadata,
         mesh=next(({str(axis): size for axis, size in mesh.shape.items()} for mesh in meshes), None),
         process_count=channel.process_count,
-        versions=_versions(),
+        versions=versions(),
         use_ocdbt=options.checkpoint_storage_use_ocdbt,
         compressed=options.checkpoint_compression,
         items=collected.described,
@@ -104,6 +105,6 @@ def take_draft(
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
     return {name: package.version for name, package in zip(_LIBRARIES, found, strict=True) if package}

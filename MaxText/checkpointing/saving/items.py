@@ -1,6 +1,7 @@
 """A save's named items: sorting them by kind, and copying all but the trees at the moment of the call."""
 
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -12,14 +13,17 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import jax
 import numpy as np
 
-from ...runtime.errors import UsageError
+from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.errors import StorageError, UsageError
 from ...runtime.log import format_bytes
 from ...runtime.storage import Location
 from ..arrays.tree import STATE, Deferred
 from ..format import iterator_state, orbax_metadata
-from ..format.checkpoint import Files
+from ..format.checkpoint import Checkpoint, Files
 from ..format.iterator_state import Position
 from ..format.manifest import MAX_FILE_BYTES, Item, ItemKind, is_inside
+from ..format.native import checksum_of_file
+from ..format.range_reader import reading
 
 _NAME = re.compile(r"[^\W_][^/\\\0]*")
 
@@ -36,6 +40,34 @@ class SelfSaving(Protocol):
 
     def finalize(self, folder: Location) -> None:
         """Runs on process 0, once all have written."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Copied:
+    """An item of another checkpoint that is not a tree. Its files may be of any size."""
+
+    stored: Checkpoint
+    item: str
+
+    def start_saving(self, folder: Location, created: Future[None]) -> Callable[[], None]:
+        def copy(name: str) -> None:
+            with reading(f"{self.item}/{name}", (self.stored.folder(self.item) / name).open) as stream:
+                (folder / name).create(iter(functools.partial(stream.read, 2**20), b""))
+
+        def copy_all() -> None:
+            for_each(self.stored.file_names(self.item), copy)
+
+        return copy_all
+
+    def finalize(self, folder: Location) -> None:
+        source, manifest = self.stored.folder(self.item), self.stored.reader_of(self.item).manifest
+
+        def compare(name: str) -> None:
+            crc = manifest.files[f"{self.item}/{name}"] if manifest else checksum_of_file(source / name)
+            if checksum_of_file(folder / name) != crc:
+                raise StorageError(f"{folder / name} does not read back as {source / name}.")
+
+        for_each(self.stored.file_names(self.item), compare)
 
 
 class Declared(NamedTuple):

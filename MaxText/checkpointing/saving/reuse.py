@@ -27,7 +27,7 @@ from ..format import zarr
 from ..format.chunk_table import Numbering, Row, span_of
 from ..format.manifest import Manifest, is_inside
 from ..format.native import NativeCheckpoint
-from .snapshot import Share
+from .source import Share
 
 _LEAST_WANTED = 7 / 8  # of a file's bytes; the rest is carried along for nothing
 _CHECK_PERIOD = 8  # a file is read again before every so many-th use

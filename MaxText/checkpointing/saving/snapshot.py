@@ -1,6 +1,5 @@
 """Taking this process's share of a state out of the training loop's reach. This is the pause."""
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -16,43 +15,22 @@ from ..arrays.tiling import (
     Group,
     Index,
     Tiling,
-    cut,
     describe_sharding,
     is_global,
     overlaps,
     placement,
     whole,
 )
-from ..arrays.tree import Deferred, FlatTrees, Leaf, Shape, raw_values
+from ..arrays.tree import Deferred, FlatTrees, Leaf, raw_values
 from ..format import manifest
 from ..options import Options
 from . import off_device, plan
+from .source import Share, Source
 
 _HOST = (np.ndarray, Deferred)
 
 
-@dataclasses.dataclass
-class Share:
-    """The chunks of one leaf that this process writes, and the cells that they are cut from."""
-
-    leaf: Leaf
-    cell_shape: Shape
-    chunks: list[Index]
-    cells: dict[Index, Any]
-
-    def chunk(self, index: Index) -> np.ndarray:
-        leaf = self.leaf
-        pieces = overlaps(leaf.shape, leaf.chunk_shape, index, self.cell_shape)
-        parts = [(in_chunk, cut(self.cells[cell], in_cell)) for cell, (in_chunk, in_cell) in pieces.items()]
-        if parts[0][1].shape == leaf.chunk_shape:
-            return parts[0][1]
-        chunk = np.zeros(leaf.chunk_shape, leaf.numpy_dtype)
-        for in_chunk, part in parts:
-            chunk[in_chunk] = part
-        return chunk
-
-
-class Snapshot:
+class Snapshot(Source):
     """The value of some trees at one moment, whatever is donated or changed afterwards."""
 
     def __init__(
@@ -65,7 +43,6 @@ class Snapshot:
     ) -> None:
         """Only `writers` (default: all `members`) share the chunks that several processes hold."""
         values = raw_values(flat)
-        self.shardings = [getattr(value, "sharding", None) for value in values]
         self.leaves = list(flat.leaves)
         arrays: list[tuple[Leaf, Tiling]] = []
         for number, (leaf, value) in enumerate(zip(flat.leaves, values, strict=True)):
@@ -77,17 +54,16 @@ class Snapshot:
                 self.leaves[number] = dataclasses.replace(leaf, chunk_shape=chunk_shape, sharding=sharding)
                 arrays.append((self.leaves[number], tiling))
         _require_readable(self.leaves)
-        self.arrays = arrays
-        """The leaves that have chunks, and who holds their cells."""
 
         mine = plan.chunks_to_write(arrays, jax.process_index(), writers)
         stored = [value for leaf, value in zip(flat.leaves, values, strict=True) if leaf.has_chunks]
-        self._shares = collections.deque(
+        shares = (
             _share(leaf, tiling, chunks, value, members)
             for (leaf, tiling), chunks, value in zip(arrays, mine, stored, strict=True)
             if chunks
         )
-        self.nbytes = sum(len(share.chunks) * share.leaf.chunk_bytes for share in self._shares)
+        super().__init__(shares, [getattr(value, "sharding", None) for value in values])
+        self.arrays = arrays
         self._in_flight, cells = options.device_to_host_cap, _device_cells(self._shares)
         self._room = off_device.Room.for_copies(cells) if options.checkpoint_device_snapshot else None
         if self._room:
@@ -97,26 +73,18 @@ class Snapshot:
             _warn_of_no_room()
         _replace_device_cells(self._shares, off_device.to_host(cells, self._in_flight))
 
-    def planned(self) -> list[tuple[Leaf, list[Index]]]:
-        """The chunks that `drain` has yet to hand over."""
-        return [(share.leaf, share.chunks) for share in self._shares]
-
     def drain(self) -> Iterator[Share]:
-        """Hands the shares over one by one, so that each one's memory is free once it is written."""
-        while self._shares:
-            if self._room and _device_cells([self._shares[0]]):
-                self._fetch_some()
-            share = self._shares.popleft()
-            for cell, value in share.cells.items():
-                if isinstance(value, Deferred):
-                    share.cells[cell] = _load(share.leaf, value)
-            yield share
+        yield from super().drain()
         self._room = None
 
-    def refill(self, shares: Iterable[Share]) -> None:
-        """After `drain`, takes shares that are on the host."""
-        self._shares = collections.deque(shares)
-        self.nbytes = sum(len(share.chunks) * share.leaf.chunk_bytes for share in self._shares)
+    def _next(self) -> Share:
+        if self._room and _device_cells([self._shares[0]]):
+            self._fetch_some()
+        share = super()._next()
+        for cell, value in share.cells.items():
+            if isinstance(value, Deferred):
+                share.cells[cell] = _load(share.leaf, value)
+        return share
 
     def _fetch_some(self) -> None:
         """Moves the next shares from the devices to the host: as many as may be in flight, and at least

@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
+import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import UsageError
-from ...runtime.job.agreement import Channel
+from ...runtime.job.agreement import Channel, Seat
 from ...runtime.log import format_bytes, logger
 from ...runtime.storage import Location, PathLike, locate
-from ..directory import commit, listing
+from ..directory import commit, listing, space
 from ..directory.listing import OUR_TEMPORARY, State, StepNames
 from ..options import Options
-from .draft import Contents, take_draft
+from .draft import Contents, Draft, take_draft, versions
 from .items import as_json, named
-from .step_writer import write_step
+from .step_writer import Hooks, write_step
 
 _one_save_at_a_time = threading.Lock()
 
@@ -60,6 +61,27 @@ def save(
         strategy = commit.strategy(renames_folders)(target.parent, launch_id, OneName(target.name))
         write_step(channel, strategy, draft, options)
     logger.info("Saved %s (%s).", target, format_bytes(sum(leaf.nbytes for leaf in draft.manifest.leaves)))
+
+
+def save_draft(target: Location, draft: Draft, check: Callable[[Location, Progress], None]) -> None:
+    """For a tool: on this process alone, and however long it takes. It first clears a killed attempt."""
+    launch_id, renames_folders = prepare(target, Progress())
+    strategy = commit.strategy(renames_folders)(target.parent, launch_id, OneName(target.name))
+
+    def make_room(progress: Progress) -> None:
+        for name in target.parent.children() if renames_folders else ():
+            if name.startswith(f"{target.name}{OUR_TEMPORARY}"):
+                strategy.erase(strategy.disarm(target.parent / name), progress)
+        if not draft.manifest.compressed:
+            space.require_free(target.parent, draft.source.nbytes)
+
+    if not draft.manifest.run_id:
+        draft = draft.stamped(run_id=launch_id, launch_id=launch_id, versions=versions())
+    draft.start_self_saving(strategy.staging(draft.manifest.step))
+    options = Options(checkpoint_storage_concurrent_gb=0.5)
+    write_step(
+        Channel(math.inf, Seat.alone()), strategy, draft, options, Hooks(prepare=make_room, check=check)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Hooks:
     """Unchanged chunks are taken over from these steps."""
     timed: Callable[[list[float]], None] = lambda seconds: None
     """Is told how long each process took to write."""
+    check: Callable[[Location, Progress], None] = lambda folder, progress: None
+    """Once all is written to that folder, and before it counts."""
 
 
 def write_step(
@@ -98,6 +100,10 @@ def write_step(
         hooks.timed([seconds for _, seconds in votes])
 
     def complete(progress: Progress) -> None:
+        def may_commit() -> None:
+            hooks.guard()
+            progress.advance()  # which raises if the phase was given up, and its files may be going
+
         hooks.guard()
         entries = {
             name: [receipt["positions"][name] for receipt in receipts] for name in draft.items.positions
@@ -105,7 +111,8 @@ def write_step(
         sizes = write_metadata(folder, draft, receipts, entries, progress)
         with _explaining(folder):
             _require_whole(folder, sizes)
-            commit.commit(step, hooks.guard)
+            hooks.check(folder, progress)
+            commit.commit(step, may_commit)
 
     try:
         try:
@@ -116,7 +123,7 @@ def write_step(
         draft.begun.set_result(None)
         channel.run(phase, write, collect)
         channel.lead(f"committing step {step}", complete)
-    except CheckpointError:
+    except (CheckpointError, KeyboardInterrupt):
         _clean_up(
             channel, f"removing the unfinished step {step}", lambda p: commit.discard(step, hooks.guard, p)
         )
@@ -159,7 +166,7 @@ def write_share(
     positions = draft.items.positions
     files = {f"{item}/{name}": data for item, own in positions.items() for name, data in own.files.items()}
     with _explaining(folder):
-        tables, flaws = write_chunks(folder, draft.manifest, draft.snapshot, options, progress, rank, donors)
+        tables, flaws = write_chunks(folder, draft.manifest, draft.source, options, progress, rank, donors)
     return Receipt(
         tables={item: base64.b64encode(table.encode()).decode() for item, table in tables.items()},
         files=write_files(folder, files, progress),
@@ -235,7 +242,7 @@ def _for_orbax(draft: Draft, item: str, table: ChunkTable) -> dict[str, bytes]:
     """A tree's files that only stock Orbax reads: its metadata and its index."""
     manifest = draft.manifest
     pairs = [
-        pair for pair in zip(manifest.leaves, draft.snapshot.shardings, strict=True) if pair[0].item == item
+        pair for pair in zip(manifest.leaves, draft.source.shardings, strict=True) if pair[0].item == item
     ]
     leaves, shardings = [leaf for leaf, _ in pairs], [sharding for _, sharding in pairs]
     numbering = Numbering(leaves)

@@ -21,7 +21,7 @@ from ..arrays.tree import Leaf
 from ..restoring import exchange
 from ..restoring.plan import Route
 from ..saving import plan
-from ..saving.snapshot import Share, Snapshot
+from ..saving.source import Share, Source
 
 _MOST_ROUND_BYTES = 2**27
 
@@ -78,7 +78,7 @@ class Mirror:
         """Each slice that holds a cell writes it."""
         return min(len({self._slice_of[process][0] for process in group}) for group in tiling.groups)
 
-    def add_copies(self, channel: Channel, phase: str, snapshot: Snapshot) -> None:
+    def add_copies(self, channel: Channel, phase: str, snapshot: Source) -> None:
         arrays = snapshot.arrays
         enough = {tiling: self.copies_by_itself(tiling) >= self._copies for tiling in {x for _, x in arrays}}
         if channel.process_count == 1 or all(enough.values()):

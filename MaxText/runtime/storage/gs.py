@@ -7,6 +7,7 @@ import base64
 import contextlib
 import errno
 import functools
+import itertools
 import json
 import os
 import pathlib
@@ -19,6 +20,8 @@ from . import tensorstores
 from .bucket import BucketLocation
 from .disk import PARTIAL_SUFFIX
 from .location import Buffer, SetUpError
+
+_MOST_HELD_BYTES = 2**27  # above any data file of a step
 
 
 class GcsLocation(BucketLocation):
@@ -116,7 +119,13 @@ class GcsLocation(BucketLocation):
             raise
 
     def create(self, parts: Iterable[Buffer]) -> None:
-        data, store = b"".join(parts), _store(self.bucket)
+        held, size, remaining = [], 0, iter(parts)
+        for part in remaining:
+            held.append(part)
+            if (size := size + len(part)) > _MOST_HELD_BYTES:
+                self._stream(itertools.chain(held, remaining))
+                return
+        data, store = b"".join(held), _store(self.bucket)
         if not data:  # TensorStore's empty upload breaks the emulator, and is retried for many minutes
             with self._client() as client:
                 client.pipe_file(self.path, data, mode="create")
@@ -126,6 +135,17 @@ class GcsLocation(BucketLocation):
             # A request that succeeded may have been retried, and then finds its own bytes.
             if not written and store.read(self.key).result().value != data:
                 raise FileExistsError(errno.EEXIST, "The object exists", str(self))
+
+    def _stream(self, parts: Iterable[Buffer]) -> None:
+        """By a resumable upload, which becomes the object only with its last block."""
+        with self._client() as client:
+            file = client.open(self.path, "xb", block_size=_MOST_HELD_BYTES, autocommit=False)
+        for part in parts:
+            with self._client():
+                file.write(part)
+        with self._client():
+            file.close()
+            file.commit()
 
     def append(self, data: bytes) -> None:
         tail = type(self)(self.path + PARTIAL_SUFFIX)

@@ -21,5 +21,5 @@ def run(args: argparse.Namespace) -> int:
     if len(args.steps) < 2:
         raise UsageError(f"Name at least two steps, and then a new folder. Here that would be {args.out}.")
     out = locate(args.out)
-    rewrite = plan_average(args.steps, out, args.dtype, args.item)
-    return copy.write(rewrite, out, f"Averaged {len(args.steps)} steps into {out}", args.json)
+    mean = plan_average(args.steps, out, args.dtype, args.item)
+    return copy.write(mean, out, f"Averaged {len(args.steps)} steps into {out}", args)

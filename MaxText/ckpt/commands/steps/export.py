@@ -7,6 +7,7 @@ maxtext-ckpt export gs://bucket/maxtext/0/items hf model_name=llama3.1-8b tokeni
 import argparse
 
 from ...output import print_json, progress_bar, say
+from .copy import add_file_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,13 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="model and tokenizer flags that the checkpoint lacks, and the weight_dtype to write",
     )
-    parser.add_argument(
-        "--file-mib",
-        type=float,
-        default=64,
-        metavar="N",
-        help="MiB in a weights file, which is built in memory (64, or the largest tensor's size if more)",
-    )
+    add_file_size(parser)
     parser.add_argument("--item", metavar="NAME", help="the one of a step's trees that holds the parameters")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

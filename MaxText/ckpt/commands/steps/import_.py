@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from ....convert.importing import Import
 
     job = Import(args.source, args.out, args.flags, args.revision)
-    with progress_bar("Importing", job.nbytes) as bar:
+    with progress_bar("Importing and verifying", 2 * job.nbytes) as bar:
         job.run(bar.update)
     step, config = job.out / "0", job.out / CONFIG_FILE
     if args.json:
