@@ -102,9 +102,9 @@ def evaluate_checkpoint(
     given = resolve(settings)
     path = given.load_parameters_path or given.load_full_state_path or given.checkpoint_dir
     if given.eval_follow:  # The load paths only say where the run began. Its config comes with a step.
-        path = given.checkpoint_dir
-        if not next(_follow(given, watchdog, items=()), None):
-            raise UsageError(f"The run in {path} has finished with no step to evaluate.")
+        if not (first := next(_follow(given, watchdog, items=()), None)):
+            raise UsageError(f"The run in {given.checkpoint_dir} has finished with no step to evaluate.")
+        path = str(first.location)
     basis = channel.lead(
         f"looking for {path}",
         lambda _: vars(Basis.of(checkpointing.open_checkpoint(path), "load_parameters_path")),
@@ -126,7 +126,8 @@ def evaluate_checkpoint(
         state = checkpointing.load(path, template, options, adapt=adapt, config=config.to_dict())
         logger.info("eval loss %.6f", loss_of(state))
         return 0
-    with checkpointing.CheckpointManager(path, dataclasses.replace(options, read_only=True)) as reader:
+    options = dataclasses.replace(options, read_only=True)
+    with checkpointing.CheckpointManager(config.checkpoint_dir, options) as reader:
         for restored in _follow(config, watchdog, template=template, adapt=adapt, every=True, lacking=LOSS):
             loss, step, manifest = loss_of(restored.state), restored.step, restored.manifest
             del restored  # or the devices would hold two sets of parameters

@@ -69,3 +69,11 @@ def test_runs_of_the_first_format_and_of_other_writers(tmp_path):
     assert "no record of a launch" in refusal("status", copy_of_maxtext_run(tmp_path))
     found = ckpt_json("status", REPOSITORY / "tests/fixtures/format_1_tiers/run")
     assert (found["state"], found["step"] is None) == ("finished", False)
+
+
+def test_damaged_sums_keep_no_run_from_resuming(tmp_path):
+    train(tmp_path, 1)
+    (file,) = (x for x in (tmp_path / "_launches").iterdir() if x.suffix != ".steps")
+    file.write_text(file.read_text().replace('"stretches": []', '"stretches": [[0, 0, 1], [0, 1, 2, 5]]'))
+    train(tmp_path, 4)
+    assert ckpt_json("status", tmp_path)["restarts"] == 1

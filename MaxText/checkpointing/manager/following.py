@@ -82,6 +82,7 @@ class _Follower:
         self._channel = Channel(reader.options.checkpoint_timeout_seconds)
         self._given: set[_Saved] = set()
         self._damaged: set[_Saved] = set()
+        self._nothing_new_at: object = None
 
     def steps(self, restore: Callable[[int], Restored | None]) -> Iterator[Restored]:
         with contextlib.closing(self.reader):
@@ -101,15 +102,24 @@ class _Follower:
         return None if found == _FINISHED else _Saved(*found)
 
     def _look(self, began: float) -> _Saved | str | None:
-        launch = lease.Records(self.reader.directory).newest()  # first, or a last step might be missed
+        """A job stores its history after each commit, so the run is listed only if that has changed."""
+        records = lease.Records(self.reader.directory)  # before the steps, or a last one might be missed
+        launch = records.newest()
+        is_late = self._timeout is not None and clock.now() - began >= self._timeout
+        end = _FINISHED if launch and goodput.has_finished(launch) else _QUIET if is_late else None
+        signs = None
+        with contextlib.suppress(FileNotFoundError):  # a newer launch has just taken it over
+            if file := records.history_file():
+                signs = (file.name, file.version(), launch and launch.is_alive)
+        if signs and signs == self._nothing_new_at and not end:
+            return None
         metrics = {x: own for x, own in self._listed().items() if x not in self._damaged}
         for saved in list(metrics) if self._every else list(metrics)[-1:]:
             is_scored = isinstance(own := metrics[saved], Mapping) and self._lacking in own
             if not (is_scored or saved in self._given):
                 return saved
-        if launch and goodput.has_finished(launch):
-            return _FINISHED
-        return _QUIET if self._timeout is not None and clock.now() - began >= self._timeout else None
+        self._nothing_new_at = signs
+        return end
 
     def _listed(self) -> dict[_Saved, Any]:
         """Each step's metrics, oldest first."""

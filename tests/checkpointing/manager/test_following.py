@@ -77,3 +77,21 @@ def test_a_wrong_template_or_argument_is_an_error(tmp_path):
     for how in ({"timeout_seconds": -1}, {"step": 1}):
         with pytest.raises(UsageError, match=next(iter(how))):
             checkpointing.follow(tmp_path, TEMPLATE, **how)
+
+
+def test_waiting_lists_the_run_only_when_its_history_has_changed(tmp_path, monkeypatch):
+    looks, listings, real = [], [], checkpointing.CheckpointManager.infos
+
+    def look(self, began, real=following._Follower._look):
+        looks.append(began)
+        if len(looks) == 10:
+            save(job, 2)
+        return real(self, began)
+
+    monkeypatch.setattr(checkpointing.CheckpointManager, "infos", lambda x: listings.append(x) or real(x))
+    monkeypatch.setattr(following._Follower, "_look", look)
+    with manager(tmp_path) as job:
+        save(job, 1)
+        steps = checkpointing.follow(tmp_path, TEMPLATE)
+        assert [next(steps).step, next(steps).step] == [1, 2]
+    assert (len(looks), len(listings)) == (10, 3)

@@ -28,7 +28,10 @@ class Tally:
 
     @classmethod
     def decode(cls, content: dict[str, Any]) -> Self:
-        return cls(**{x.name: content[x.name] for x in dataclasses.fields(cls) if x.name in content})
+        """A record has no checksum, and damage to these sums must not keep a run from resuming."""
+        tally = cls(**{x.name: content[x.name] for x in dataclasses.fields(cls) if x.name in content})
+        tally.stretches = [x for x in tally.stretches if len(x) == 3 and x[0] < x[1]]
+        return tally
 
     def add(self, accounts: Sequence[Account]) -> None:
         ends = {account.launch.launch_id: account.cause for account in accounts}
