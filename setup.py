@@ -60,6 +60,7 @@ setup(
     entry_points={
         "console_scripts": [
             "maxtext-train = MaxText.train:main",
+            "maxtext-run = MaxText.launch:main",
             "maxtext-ckpt = MaxText.ckpt.__main__:main",
         ]
     },

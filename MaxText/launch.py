@@ -1,6 +1,10 @@
-"""Runs the trainer's processes on this machine, and restarts them until the run is finished.
+"""Runs a training program's processes on this machine, and restarts them until the run is finished.
 
-    python -m MaxText.launch --processes 4 --devices-per-process 2 -- quickstart.yml steps=100
+    maxtext-run --max-restarts 100 -- their_train.py --their --flags
+    maxtext-run --processes 4 --set checkpoint_period_seconds=600 -- -m their.module
+    maxtext-run --processes 4 --devices-per-process 2 -- quickstart.yml steps=100
+
+A program that uses Orbax saves and restores through this package, and is watched for hangs, with no edit.
 
 Without --processes there is one child, which finds its job by itself, as on a TPU worker. With NNODES,
 NODE_RANK, JAX_COORDINATOR_IP and JAX_COORDINATOR_PORT, the processes are one node's share of a larger job.
@@ -15,26 +19,29 @@ import contextlib
 import math
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from . import pyconfig
-from .launching.processes import Environments, Grace, Supervisor
-from .launching.restarts import RestartPolicy, made_progress, newest_steps
+from .launching import hosting, program
+from .launching.processes import Environments, Supervisor
+from .launching.restarts import RestartPolicy
 from .runtime.errors import EXIT_PREEMPTED, CheckpointError, UsageError
 from .runtime.job import cluster
 from .runtime.log import log_to_console, logger
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parse(argv)
+    options = _parse(sys.argv[1:] if argv is None else list(argv))
     log_to_console(timestamps=True)
     try:
-        settings = _without_absl_flags(options.arguments)
-        if text := pyconfig.printout([*settings, *options.printing]):
-            print(text)
-            return 0
-        status = _launch_until_finished(options, settings)
+        if os.name != "posix":
+            raise UsageError("The launcher needs process groups. Use WSL, or run the program directly.")
+        chosen = program.parse(options.arguments, options.settings)
+        if options.printing:
+            return _print(chosen, options.printing)
+        with contextlib.closing(Supervisor(options.grace_seconds)) as supervisor:
+            status = _launch_until_finished(supervisor, chosen, options)
     except CheckpointError as error:
         logger.error("%s", error)
         return error.exit_status
@@ -42,42 +49,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _without_absl_flags(arguments: list[str]) -> list[str]:
-    """To tell them from the config's takes the trainer's imports, which define them."""
-    if not any(argument.startswith("-") for argument in arguments):
-        return arguments
-    from .training import command_line, loop  # noqa: F401
-
-    return command_line.parse(arguments)
+def _print(chosen: program.Program, what: list[str]) -> int:
+    if not chosen.is_our_trainer and "--version" not in what:
+        raise UsageError("--print-config is for the config of our own trainer.")
+    arguments = chosen.arguments if chosen.is_our_trainer else []
+    return subprocess.run([sys.executable, "-m", program.TRAINER, *arguments, *what]).returncode
 
 
-def _launch_until_finished(options: argparse.Namespace, settings: list[str]) -> int:
-    if os.name != "posix":
-        raise UsageError("The launcher needs process groups. Use WSL, or run MaxText.train directly.")
-    config = pyconfig.initialize(settings, quiet=True)
-    command = [sys.executable, "-m", f"{__package__}.standby", f"{__package__}.train", *options.arguments]
-    grace = Grace(options.grace_seconds, config.checkpoint_timeout_seconds)
-    policy = RestartPolicy(options.max_restarts, options.backoff_seconds)
-    saved = newest_steps(config) if options.max_restarts else {}
-
-    with contextlib.closing(Supervisor(grace)) as supervisor:
-        while not supervisor.signals:
-            environments = _environments(options.processes, options.devices_per_process or 1)
-            stand_by = options.standby and policy.restarts < policy.max_restarts
-            status = supervisor.run(command, environments, options.processes is not None, stand_by)
-            if supervisor.signals and status == 128 + signal.SIGTERM:
-                break  # The trainer was still starting, or is not set to save: a preemption all the same.
-            if status == 0 or supervisor.signals or not options.max_restarts:
-                return status
-            supervisor.outwait_coordinator(config.jax_heartbeat_timeout_seconds)
-            before, saved = saved, newest_steps(config)
-            pause = policy.pause_before_restart(status, made_progress(before, saved))
-            if pause is None:
-                return status
-            logger.info(
-                "Status %d; restart %d of %d in %g s.", status, policy.restarts, policy.max_restarts, pause
-            )
-            supervisor.sleep(pause)
+def _launch_until_finished(
+    supervisor: Supervisor, chosen: program.Program, options: argparse.Namespace
+) -> int:
+    policy, reports = RestartPolicy(options.max_restarts, options.backoff_seconds), supervisor.reports
+    while not supervisor.signals:
+        environments = _environments(options.processes, options.devices_per_process or 1)
+        if (
+            options.processes
+            and int(next(iter(environments.values()))["JAX_NUM_PROCESSES"]) > 1
+            and not chosen.is_our_trainer
+        ):
+            environments = {process: {**env, hosting.JOINS: "1"} for process, env in environments.items()}
+        stand_by, before = options.standby and policy.restarts < policy.max_restarts, reports.saved
+        status = supervisor.run(chosen.command, environments, options.processes is not None, stand_by)
+        if not (chosen.is_our_trainer or reports.saved or reports.has_run or policy.restarts or status == 2):
+            logger.warning("The program has saved nothing through Orbax, so a restart begins where it did.")
+        if supervisor.signals and status == 128 + signal.SIGTERM:
+            break  # The program was still starting, or is not set to save: a preemption all the same.
+        if status == 0 or supervisor.signals or not options.max_restarts:
+            return status
+        supervisor.outwait_coordinator()
+        if (pause := policy.pause_before_restart(status, reports.saved != before)) is None:
+            return status
+        logger.info(
+            "Status %d; restart %d of %d in %g s.", status, policy.restarts, policy.max_restarts, pause
+        )
+        supervisor.sleep(pause)
     return EXIT_PREEMPTED
 
 
@@ -101,10 +106,10 @@ def _at_least(least: float, kind: type[int] | type[float]) -> Callable[[str], fl
     return number
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="python -m MaxText.launch",
-        usage="%(prog)s [options] -- [CONFIG.yml] key=value ...",
+        prog="maxtext-run",
+        usage="%(prog)s [options] -- (PROGRAM.py ARGS | -m MODULE ARGS | CONFIG.yml key=value)",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -117,15 +122,25 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     ):
         parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=text)
     parser.add_argument(
+        "--set",
+        dest="settings",
+        metavar="FLAG=VALUE",
+        action="append",
+        default=[],
+        help="a checkpoint flag, or step_timeout_seconds; repeatable",
+    )
+    parser.add_argument(
         "--no-standby", dest="standby", action="store_false", help="keep no processes ready for a restart"
     )
     for flag, text in (("--print-config", "every flag as it resolves"), ("--version", "the version")):
         parser.add_argument(flag, dest="printing", action="append_const", const=flag, help=f"print {text}")
-    parser.add_argument("arguments", nargs="*", metavar="CONFIG.yml key=value", help="for MaxText.train")
+    parser.add_argument("arguments", nargs="*", help=argparse.SUPPRESS)
     parser.set_defaults(printing=[])
-    options = parser.parse_args(argv)
+    end = argv.index("--") if "--" in argv else len(argv)
+    options = parser.parse_args(argv[:end])
+    options.arguments += argv[end + 1 :]
     if not (options.arguments or options.printing):
-        parser.error("give a config file, or flags as key=value")
+        parser.error("name a program, or a config for our trainer")
     if options.devices_per_process and not options.processes:
         parser.error("--devices-per-process needs --processes")
     return options

@@ -1,28 +1,36 @@
-"""How the launcher runs a trainer: python -m MaxText.standby MODULE ARGUMENT ...
+"""How the launcher runs a program: python -m MaxText.standby FLAGS_AS_JSON (FILE | -m MODULE) ARGUMENT ...
 
-It imports what the trainer needs, touches no device, and waits until it is called. Then it runs MODULE.
+It imports what the program will need, touches no device, and waits until it is called.
 """
 
 import importlib
+import json
 import os
-import runpy
 import sys
 
+from .launching import hosting, imports
+from .launching.program import PACKAGE, TRAINER
 from .runtime.job import launcher
-
-_SLOW_IMPORTS = (".training.job", ".training.loop")
 
 
 def main() -> None:
     launcher.connect(int(os.environ.pop(launcher.VARIABLE)))
-    if not launcher.is_called():
-        for name in _SLOW_IMPORTS:
-            importlib.import_module(name, __package__)
+    flags, words = json.loads(sys.argv[1]), sys.argv[2:]
+    ahead, is_our_trainer = json.loads(os.environ.pop(launcher.IMPORTS)), words[:2] == ["-m", TRAINER]
+    if launcher.is_called():
+        ahead = []
+    elif is_our_trainer:
+        importlib.import_module(f"{PACKAGE}.training.loop")
+    else:
+        imports.import_ahead(ahead)
+        importlib.import_module(hosting.STAND_INS)
     if (variables := launcher.wait_for_call()) is None:
         return
     os.environ.update(variables)
-    del sys.argv[0]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    if is_our_trainer:
+        hosting.run_as_main(words)
+    else:
+        hosting.Host(flags, ahead).run(words)
 
 
 if __name__ == "__main__":

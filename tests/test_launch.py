@@ -82,7 +82,6 @@ def test_a_single_child_gets_its_arguments_unchanged_and_no_jax_variables(launch
 @pytest.mark.parametrize(
     ("options", "overrides", "env", "message"),
     [
-        ("", ["stepz=1"], {}, "Did you mean steps?"),
         ("--processes 0", [], {}, "it must be at least 1"),
         ("--devices-per-process 2", [], {}, "needs --processes"),
         ("--processes 2", [], {"NNODES": "2"}, "but no NODE_RANK"),
@@ -177,10 +176,10 @@ def test_a_preempted_job_may_finish_its_save_after_the_first_process_has_left(la
 @pytest.mark.parametrize(
     ("trainer", "status", "count", "reason"),
     [
-        ("os.makedirs(f'saved/{launch}'); sys.exit([75, 1, 134, 75, 0][launch])", 0, 5, ""),
-        ("os.makedirs(f'saved/{launch}'); sys.exit(75)", 75, 6, "all 5 restarts are used up"),
-        ("os.makedirs('saved/0', exist_ok=True); sys.exit(1)", 1, 4, "3 launches in a row saved no new step"),
-        ("os.makedirs(f'saved/{launch}'); sys.exit(2)", 2, 1, "something has to be changed"),
+        ("note_saved(launch); sys.exit([75, 1, 134, 75, 0][launch])", 0, 5, ""),
+        ("note_saved(launch); sys.exit(75)", 75, 6, "all 5 restarts are used up"),
+        ("note_saved(0); sys.exit(1)", 1, 4, "3 launches in a row saved no new step"),
+        ("note_saved(launch); sys.exit(2)", 2, 1, "something has to be changed"),
     ],
 )
 def test_a_job_is_restarted_for_as_long_as_that_helps(launch, trainer, status, count, reason):
@@ -222,14 +221,15 @@ def test_two_nodes_find_each_other_again_after_one_was_killed(launch):
     assert [result.stdout.count("joined 2") for result in results] == [2, 2]
 
 
-def test_the_config_can_be_printed_and_then_nothing_is_started(launch):
-    result = finish(launch("sys.exit(1)", "--print-config", ["steps=7"]))
+def test_the_config_can_be_printed_and_then_nothing_is_started(launch, tmp_path):
+    copy_checkout(tmp_path)
+    result = finish(launch(None, "--print-config", ["steps=7"]))
     assert (result.returncode, launches(result)) == (0, 0)
     assert "\nsteps: 7 " in result.stdout
 
 
 def test_only_a_launch_that_saved_nothing_is_followed_by_a_pause(launch):
-    trainer = "launch or os.makedirs('saved/0'); sys.exit(1)"
+    trainer = "launch or note_saved(0); sys.exit(1)"
     with launch(trainer, "--max-restarts 2 --backoff-seconds 1000") as job:
         job.wait_for("restart 2 of 2 in 2000 s")
         assert "restart 1 of 2 in 0 s" in job.stdout()

@@ -1,1 +1,1 @@
-"""The parts of `MaxText.launch`. None imports JAX: a launcher must not take a TPU from its child."""
+"""The parts of `MaxText.launch`. None touches a device: a launcher must not take a TPU from its child."""

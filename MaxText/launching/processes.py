@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import queue
 import signal
 import time
@@ -10,7 +11,7 @@ from typing import Any
 
 from ..runtime.concurrency import clock, threads
 from ..runtime.errors import EXIT_PREEMPTED
-from ..runtime.job import lifeline
+from ..runtime.job import launcher, lifeline
 from ..runtime.log import logger
 from .child import Child
 from .restarts import job_status
@@ -22,12 +23,26 @@ Environments = Mapping[int, Mapping[str, str]]
 """The variables to add for each child, by process id."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Grace:
-    """How many seconds the other processes get once one has ended."""
+@dataclasses.dataclass
+class Reports:
+    """What the children have said of their job. See `runtime/job/launcher.py`."""
 
-    after_failure: float  # The trainer leaves by itself long before; this is for one that cannot.
-    after_clean_exit: float  # They may still be writing the last checkpoint.
+    patience: dict[str, float] = dataclasses.field(default_factory=lambda: {"saving": 600, "heartbeat": 100})
+    saved: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The highest step in each place."""
+    imports: Any = ()
+    has_run: bool = False
+    coordinator: lifeline.Address | None = None
+
+    def take(self, news: dict[str, Any]) -> None:
+        self.patience |= news.get("patience", {})
+        if "saved" in news:
+            place, step = news["saved"]
+            self.saved = self.saved | {place: max(step, self.saved.get(place, step))}
+        if "running" in news:
+            self.has_run, self.imports = True, news["imports"]
+        if address := news.get("coordinator"):
+            self.coordinator = tuple(address)
 
 
 class Supervisor:
@@ -38,12 +53,13 @@ class Supervisor:
     stops nothing.
     """
 
-    def __init__(self, grace: Grace) -> None:
+    def __init__(self, grace_seconds: float) -> None:
+        """After a failure, that is left to the processes that cannot leave by themselves."""
+        self.reports = Reports()
         self.signals: list[signal.Signals] = []
-        self._grace = grace
+        self._grace_seconds = grace_seconds
         self._events: queue.SimpleQueue[tuple[Child, dict[str, Any]] | signal.Signals] = queue.SimpleQueue()
         self._standbys: dict[int, Child] = {}
-        self._coordinator: lifeline.Address | None = None
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(signal.SIGUSR1, lambda *_: self._events.put(signal.SIGUSR1))
@@ -58,11 +74,15 @@ class Supervisor:
         With `stand_by`, the processes of the next launch are started as soon as this one is training.
         """
 
-        def start(process: int) -> Child:
-            prefix = f"[{process}] " if label else ""
-            return Child(command, environments[process], prefix, lambda *news: self._events.put(news))
+        def hear(child: Child, news: dict[str, Any]) -> None:
+            self.reports.take(news)  # here, since a last message may come after the status
+            self._events.put((child, news))
 
-        self._coordinator = None
+        def start(process: int) -> Child:
+            hints = {launcher.IMPORTS: json.dumps(self.reports.imports)}
+            return Child(command, {**environments[process], **hints}, f"[{process}] " if label else "", hear)
+
+        self.reports.coordinator = None
         with contextlib.ExitStack() as cleanup:
             running = {}
             for process, env in environments.items():
@@ -82,10 +102,13 @@ class Supervisor:
         while not (self.signals or until()) and clock.now() < deadline:
             time.sleep(_GLANCE_SECONDS)
 
-    def outwait_coordinator(self, seconds: float) -> None:
+    def outwait_coordinator(self) -> None:
         """That of the last launch may be on another machine, finishing a save that a newcomer would end."""
-        if self._coordinator:
-            self.sleep(seconds, threads.start("outwaiting", lifeline.has_died, self._coordinator).done)
+        if address := self.reports.coordinator:
+            self.sleep(
+                self.reports.patience["heartbeat"],
+                threads.start("outwaiting", lifeline.has_died, address).done,
+            )
 
     def close(self) -> None:
         while self._standbys:
@@ -116,13 +139,11 @@ class Supervisor:
                 for child in running.values():
                     child.process.send_signal(event)
                 if self.signals.count(signal.SIGINT) > 1:
-                    deadline = min(deadline, clock.now() + self._grace.after_failure)
+                    deadline = min(deadline, clock.now() + self._grace_seconds)
                 continue
             process, news = process_of.get(event[0]), event[1]
             if process is None:  # a standby, or one that was killed at the end of an earlier launch
                 continue
-            if address := news.get("coordinator"):
-                self._coordinator = tuple(address)
             if news.get("running") and start_standby and process not in self._standbys:
                 self._standbys[process] = start_standby(process)
             if "status" in news:
@@ -134,8 +155,8 @@ class Supervisor:
     def _ended(self, process: int, status: int, others: Mapping[int, Child]) -> float:
         """Returns how long the others have from now."""
         if status in (0, EXIT_PREEMPTED):
-            return self._grace.after_clean_exit
+            return self.reports.patience["saving"]
         logger.warning("Process %d ended with status %d.", process, status)
         for child in others.values():
             child.tell_of_failure()
-        return self._grace.after_failure
+        return self._grace_seconds

@@ -1,8 +1,7 @@
 import pytest
 
-from MaxText import pyconfig
-from MaxText.launching.restarts import RestartPolicy, job_status, made_progress, newest_steps
-from MaxText.runtime.storage import locate
+from MaxText.launching.processes import Reports
+from MaxText.launching.restarts import RestartPolicy, job_status
 
 
 @pytest.mark.parametrize(
@@ -39,25 +38,18 @@ def test_status_2_is_never_restarted():
     assert pauses(RestartPolicy(100, 5), [(2, True)]) == [None]
 
 
-def test_a_newer_step_in_either_tier_is_progress(tmp_path):
-    local_tier = ["enable_emergency_checkpoint=true", "local_checkpoint_period=1"]
-    folders = [f"checkpoint_dir={tmp_path}/shared", f"local_checkpoint_directory={tmp_path}/[a]/p{{process}}"]
-    config = pyconfig.initialize(["quickstart.yml", *local_tier, *folders], {})
-
-    def is_progress(folder):
-        before = newest_steps(config)
-        (tmp_path / folder).mkdir(parents=True)
-        return made_progress(before, newest_steps(config))
-
-    assert is_progress("shared/0")
-    assert is_progress("shared/10")
-    assert not is_progress("shared/9")
-    assert not is_progress("shared/11.orbax-checkpoint-tmp")
-    assert is_progress("[a]/p3/4.0123456789abcdef.part3")
+def test_preemptions_do_not_count_towards_giving_up():
+    launches = [(1, False), (75, False), (143, False), (75, False), (1, False), (1, False)]
+    assert pauses(RestartPolicy(100, 5), launches) == [10, 10, 10, 10, 20, None]
 
 
-def test_progress_is_seen_in_a_bucket(bucket):
-    config = pyconfig.initialize(["quickstart.yml", f"checkpoint_dir={bucket}"], {})
-    assert newest_steps(config) == {bucket: -1}
-    (locate(bucket) / "12/commit_success.txt").write_bytes(b"")
-    assert newest_steps(config) == {bucket: 12}
+def test_only_a_higher_step_in_some_place_is_progress():
+    reports = Reports()
+
+    def is_progress(place, step):
+        before = reports.saved
+        reports.take({"saved": [place, step]})
+        return reports.saved != before
+
+    saves = [("shared", 0), ("shared", 10), ("shared", 9), ("shared", 10), ("local", 4)]
+    assert [is_progress(*save) for save in saves] == [True, True, False, False, True]

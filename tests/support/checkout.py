@@ -14,6 +14,10 @@ with open(pathlib.Path(__file__).with_name(f"launches-{process}"), "a") as tally
     launch = tally.tell()
     tally.write(".")
 
+def note_saved(step):
+    from .runtime.job import launcher
+    launcher.note_saved("saved", step)
+
 def wait_for_file(name):
     while not os.path.exists(name):
         time.sleep(0.01)

@@ -51,6 +51,7 @@ def test_verbosity_holds_for_our_lines_and_the_libraries(tmp_path, way, verbosit
 )
 def test_a_wrong_flag_has_status_2_and_starts_nothing(tmp_path, way, flag, message):
     (result,) = run_job(["-m", way, *["--"] * ("launch" in way), "quickstart.yml", flag], cwd=tmp_path)
-    assert (result.returncode, result.stdout, os.listdir(tmp_path)) == (2, "", [])
+    assert (result.returncode, os.listdir(tmp_path)) == (2, [])
+    assert "launch" in way or not result.stdout
     assert result.stderr.startswith("ERROR: ")
     assert message in result.stderr

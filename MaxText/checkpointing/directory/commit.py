@@ -46,7 +46,7 @@ class Commit(abc.ABC):
     def staging(self, step: int) -> Location:
         """Where it is written."""
 
-    def begin(self, step: int, progress: Progress) -> None:
+    def begin(self, step: int, progress: Progress, mode: int | None = None) -> None:
         """Makes room for a step, and creates its staging folder."""
         found = listing.examine(self.target(step), step)
         if found.state in (State.OTHER, State.DANGLING):
@@ -61,10 +61,10 @@ class Commit(abc.ABC):
             logger.warning(
                 "%s was in the way of step %d, and was set aside as %s.", found.location, step, moved
             )
-        self._open(self.staging(step))
+        self._open(self.staging(step), mode)
 
     @abc.abstractmethod
-    def _open(self, staging: Location) -> None: ...
+    def _open(self, staging: Location, mode: int | None) -> None: ...
 
     @abc.abstractmethod
     def commit(self, step: int, guard: Guard) -> None:
@@ -115,9 +115,9 @@ class ByRename(Commit):
     def staging(self, step: int) -> Location:
         return self.run / f"{self.names.of(step)}{OUR_TEMPORARY}{self.launch_id}"
 
-    def _open(self, staging: Location) -> None:
+    def _open(self, staging: Location, mode: int | None) -> None:
         staging.remove()
-        staging.make_folder()
+        staging.make_folder(mode)
 
     def commit(self, step: int, guard: Guard) -> None:
         staging = self.staging(step)
@@ -146,7 +146,8 @@ class ByMarker(Commit):
     def staging(self, step: int) -> Location:
         return self.target(step)
 
-    def _open(self, staging: Location) -> None:
+    def _open(self, staging: Location, mode: int | None) -> None:
+        staging.make_folder(mode)
         (staging / NOTE).write_bytes(self.launch_id.encode())
 
     def commit(self, step: int, guard: Guard) -> None:

@@ -123,6 +123,11 @@ class Manifest:
     """Of all its trees."""
     not_finite: dict[str, Flaw] | None = None
     """The leaves that hold NaN or an infinity, by label. None before format 3."""
+    is_bare: bool = False
+    """Only while it is written: its one tree lies in the folder itself, as Orbax's `Checkpointer` has it."""
+
+    def place_of(self, path: str) -> str:
+        return path.partition("/")[2] if self.is_bare else path
 
     def narrowed(self, item: str) -> "Manifest":
         return dataclasses.replace(

@@ -54,6 +54,9 @@ def step_files(manifest: Manifest) -> dict[str, bytes]:
         "commit_timestamp_nsecs": int(manifest.time * 1e9),
         "custom_metadata": manifest.metadata or {} if as_orbax else {OUR_TAG: manifest.format_version},
     }
+    if manifest.is_bare:
+        ((item, handler),) = handlers.items()
+        return {f"{item}/{STEP_METADATA}": json.dumps(content | {"item_handlers": handler}).encode()}
     return {STEP_METADATA: json.dumps(content).encode()} | {
         f"{item}/{MARKER}": MARKER_TEXT for item in handlers
     }

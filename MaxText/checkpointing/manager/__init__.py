@@ -37,8 +37,10 @@ A restore:
    folder; if an older job has saved a newer step meanwhile, go back to 1. Set the damaged steps aside.
 """
 
+from . import at_exit
 from .following import follow
-from .lane import Event
+from .lane import Event, Lane
 from .manager import CheckpointManager
+from .writer import Writer
 
-__all__ = ["CheckpointManager", "Event", "follow"]
+__all__ = ["CheckpointManager", "Event", "Lane", "Writer", "at_exit", "follow"]

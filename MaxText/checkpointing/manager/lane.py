@@ -10,8 +10,10 @@ from typing import Literal
 
 from ...runtime.concurrency import clock, threads
 from ...runtime.jax_settings import carrying_settings
+from ...runtime.job import launcher
 from ...runtime.job.agreement import Channel
 from ...runtime.log import format_bytes, logger
+from .. import monitoring
 from ..options import Options
 from ..saving.draft import Draft
 from ..tiers import Tier
@@ -57,6 +59,8 @@ class Lane:
         self._saved: Future[None] | None = None
         self._reported: Future[None] | None = None
         self._is_awaited = False
+        self.waited = 0.0
+        """For how many seconds the program has waited for its saves, in all."""
         self._told: set[threading.Thread] = set()
         """The threads that have learnt how the last save ended."""
 
@@ -77,7 +81,10 @@ class Lane:
         try:
             draft.start_self_saving(self.tier.staging(self.step))
         finally:
-            pause.set_result(time.perf_counter() - called)
+            seconds, in_background = time.perf_counter() - called, self._options.async_checkpointing
+            pause.set_result(seconds)
+        if self.tier.event == "save":
+            monitoring.save_began(self.tier.location, in_background, time.time() - seconds, seconds)
 
     def _save(self, draft: Draft, called: float, pause: Future[float], saved: Future[None]) -> None:
         event = None
@@ -107,6 +114,9 @@ class Lane:
         )
         where = "locally" if event.kind == "local_save" else f"to {self.tier.location}"
         sizes = f"{format_bytes(nbytes)}, pause {event.pause_seconds:.3f} s, total {seconds:.2f} s"
+        launcher.note_saved(str(self.tier.location), step)
+        if event.kind == "save":
+            monitoring.saved(self.tier.location, self._options.async_checkpointing, nbytes, seconds)
         logger.info("Saved step %d %s (%s).", step, where, sizes)
         return event
 
@@ -139,8 +149,11 @@ class Lane:
         saved, reported, told = self._saved, self._reported, self._told
         if not (saved and reported) or threading.current_thread() in told:
             return
-        self._is_awaited = True
+        self._is_awaited, started = True, time.perf_counter()
         error, timeout = saved.exception(), self._options.checkpoint_timeout_seconds
+        if self.tier.event == "save" and self._options.async_checkpointing:
+            self.waited += (seconds := time.perf_counter() - started)
+            monitoring.waited_for_save(seconds)
         told.add(threading.current_thread())
         if self._saved is saved:
             self.step = None

@@ -11,7 +11,7 @@ from typing import Any, Self
 import jax
 
 from ...runtime.errors import CheckpointError, UsageError, explain
-from ...runtime.job import failure
+from ...runtime.job import failure, preemption
 from ...runtime.log import logger
 from ...runtime.storage import Location, PathLike, locate
 from ..directory.step_info import StepInfo
@@ -83,18 +83,20 @@ class CheckpointManager:
         elif not conventions.may_only_read:
             self.role = Writer(self.role)
 
-    def _as_trainer(self) -> Reader:
-        """A stand-in has been a reader so far. The program has now shown that it saves."""
+    def as_trainer(self) -> Reader:
+        """For a stand-in, which is a reader until the program shows that it saves."""
         self._require_open()
         if self._may_write and not isinstance(self.role, Writer):
-            if other := _late_writers.get(self.directory):
-                other.close()
-            self.role = Writer(self.role)
+            catches = self.options.enable_autocheckpoint  # so that no signal is lost between the two
+            with preemption.listening() if catches else contextlib.nullcontext():
+                if other := _late_writers.get(self.directory):
+                    other.close()
+                self.role = Writer(self.role)
             _late_writers[self.directory] = self
         return self.role
 
     def _as_writer(self) -> Writer:
-        if not isinstance(role := self._as_trainer(), Writer):
+        if not isinstance(role := self.as_trainer(), Writer):
             raise UsageError("This manager is read-only, or its checkpointing is off.")
         return role
 
@@ -143,7 +145,7 @@ class CheckpointManager:
             SystemExit: the step after SIGTERM is saved, and the loop never asks `reached_preemption`.
         """
         contents = Contents(_step_number(step), named(state, data_iterator, items), metrics, metadata)
-        return self._as_trainer().save(contents, force)
+        return self.as_trainer().save(contents, force)
 
     def save_last(self, step: int, state: Any, data_iterator: Any = None, **extras: Any) -> bool:
         """`save` for the run's last step: forced if `save_checkpoint_on_completion` is set."""
@@ -153,7 +155,7 @@ class CheckpointManager:
 
     def should_save(self, step: int) -> bool:
         """Whether `save(step, ...)` would write to either tier; for a state that is costly to prepare."""
-        return self._as_trainer().should_save(_step_number(step))
+        return self.as_trainer().should_save(_step_number(step))
 
     def reached_preemption(self, step: float) -> bool:
         """Whether all should stop after `step`, for SIGTERM or `maxtext-ckpt stop`; `save(step)` then saves.

@@ -1,8 +1,9 @@
 """Finding the newest step that can be restored, in either tier. It changes nothing."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ...runtime.errors import DamageError, StorageError, UsageError, listing
 from ...runtime.job.agreement import Channel
@@ -112,23 +113,37 @@ class Resume:
         self.warn(message)
         self.damaged[step] = reason
 
-    def _try_local(self, local: LocalTier, offer: Offer) -> Restored | None:
-        name, gathered = f"local step {offer.step}", None
-        self._useless.add(offer)
-        try:
-            with local.tolerating_stall():
-                gathered = local.open(self.channel, offer, self.request)
-            if gathered is None:
-                return None
+    def newest_local(self) -> Checkpoint | None:
+        while (offer := self.best_offer()) and self.local and offer.step > self.history.newest:
+            if gathered := self._gather(self.local, offer):
+                return gathered
+        return None
+
+    def _gather(self, local: LocalTier, offer: Offer) -> Checkpoint | None:
+        with self._giving_up(offer), local.tolerating_stall():
+            gathered = local.open(self.channel, offer, self.request)
             if objection := self.history.objection_to(gathered.manifest):
                 raise DamageError(objection)
-            restored = restore(self.channel, lambda: gathered, self.request, self.options, f"the {name}")
+            return gathered
+        self._useless.add(offer)
+        return None
+
+    def _try_local(self, local: LocalTier, offer: Offer) -> Restored | None:
+        if gathered := self._gather(local, offer):
+            with self._giving_up(offer):
+                name = f"the local step {offer.step}"
+                restored = restore(self.channel, lambda: gathered, self.request, self.options, name)
+                self.chosen = offer
+                return restored
+        return None
+
+    @contextlib.contextmanager
+    def _giving_up(self, offer: Offer) -> Iterator[None]:
+        try:
+            yield
         except (DamageError, StorageError) as error:
-            self.warn(f"The {name} cannot be used, so falling back to an older one: {error}")
-            return None
-        self._useless.remove(offer)
-        self.chosen = offer
-        return restored
+            self.warn(f"The local step {offer.step} cannot be used, so falling back to an older one: {error}")
+            self._useless.add(offer)
 
     def warn(self, message: str) -> None:
         if self.channel.is_leader:

@@ -44,6 +44,10 @@ class Saver:
     def running(self) -> Future[None]:
         return self._lane.running
 
+    @property
+    def waited(self) -> float:
+        return self._lane.waited
+
     def steps_ahead(self) -> dict[int, Step] | None:
         """Those that the last save will leave, until this process has waited for it."""
         return None if self._lane.step is None else self._planned or None

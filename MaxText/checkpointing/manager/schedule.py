@@ -110,6 +110,10 @@ class Schedule:
         moment = (self._returns, self._last_step)
         return not self._program_asks and self._last_saved is not None and moment > self._last_saved
 
+    @property
+    def has_saved_last(self) -> bool:
+        return self._last_saved is not None
+
     def go_back(self) -> None:
         """The steps that follow come after all so far, whatever their numbers."""
         self._returns, self._last_step = self._returns + 1, -1

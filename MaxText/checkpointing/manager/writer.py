@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 
 from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import EXIT_PREEMPTED, CheckpointError, explain
-from ...runtime.job import failure
+from ...runtime.job import failure, launcher
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ..arrays import tree
+from ..format.checkpoint import Checkpoint
 from ..options import Options
 from ..restoring.array_reader import check_mode
 from ..restoring.step_reader import Request, Restored
@@ -43,6 +44,7 @@ class Writer(Reader):
         self._reloaded_at: History | None = None
         check_mode(options, self._channel)
         failure.watch_by_default()
+        launcher.note_patience(saving=options.checkpoint_timeout_seconds)
         with contextlib.ExitStack() as resources:
             self._schedule = resources.enter_context(contextlib.closing(Schedule(options)))
             self._run = SharedRun(
@@ -99,6 +101,11 @@ class Writer(Reader):
     def steps(self) -> dict[int, Step]:
         return self._run.history.steps
 
+    def newest_local(self) -> Checkpoint | None:
+        """A whole local step that is newer than all in the run's folder."""
+        look, local = functools.partial(self._run.look, self._channel), self._saver.local
+        return Resume(self._channel, self._run.location, look, Request(), self._options, local).newest_local()
+
     def steps_ahead(self) -> dict[int, Step]:
         return self._saver.steps_ahead() or self.history.steps
 
@@ -108,7 +115,7 @@ class Writer(Reader):
         step, skips = contents.step, self._run.history.skips
         self._schedule.advance_to(step)
         if self._schedule.is_overstaying:
-            self._end_the_program()
+            self.end_the_program()
         self.loop.reach(step)
         self.loop.skipper.check(skips, step)
         with self._ledger.pausing():
@@ -120,7 +127,7 @@ class Writer(Reader):
         self.loop.skipper.after_save(skips, step, contents.items.values())
         return started
 
-    def _end_the_program(self) -> NoReturn:
+    def end_the_program(self) -> NoReturn:
         code = 0 if self.stop_requested else EXIT_PREEMPTED
         self.close()
         logger.warning(
@@ -167,6 +174,15 @@ class Writer(Reader):
     @property
     def current_save(self) -> Future[None]:
         return self._saver.running
+
+    @property
+    def has_saved_last(self) -> bool:
+        """Whether the save has begun after which the job is to end."""
+        return self._schedule.has_saved_last
+
+    @property
+    def waited(self) -> float:
+        return self._saver.waited
 
     def wait(self) -> None:
         with self._ledger.pausing():
@@ -254,6 +270,9 @@ class Writer(Reader):
         self._ledger.begin_anew(cause)
 
     # Leaving
+
+    def on_closing(self, callback: Callable[[], None]) -> None:
+        self._resources.callback(callback)
 
     def close(self, cause: str | None = None, error: BaseException | None = None) -> None:
         self._ledger.blame(error)

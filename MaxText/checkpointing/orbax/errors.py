@@ -2,6 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
+
+import jax
 
 from ...runtime import errors
 
@@ -14,16 +17,25 @@ class MismatchError(errors.MismatchError, ValueError):
     pass
 
 
+class UnservedError(UsageError):
+    """Orbax can do this, and we cannot. Once we are installed, it is left to Orbax."""
+
+
 _BOTH: dict[type, type[Exception]] = {errors.UsageError: UsageError, errors.MismatchError: MismatchError}
 
 
 def refuse(**given: object) -> None:
     """Takes, by its name, whether each option that we cannot honour was given."""
     if names := [name for name, is_given in given.items() if is_given]:
-        raise UsageError(
-            f"Orbax's {', '.join(names)} cannot be honoured here. Leave that out, or use Orbax's own class; "
-            "docs/from_orbax.md lists what differs."
+        raise UnservedError(
+            f"Orbax's {', '.join(names)} cannot be honoured here; docs/from_orbax.md lists what differs."
         )
+
+
+def refuse_other_processes(options: Any) -> None:
+    """Takes Orbax's `MultiprocessingOptions`."""
+    everyone = options.active_processes is None or options.active_processes == set(range(jax.process_count()))
+    refuse(primary_host=options.primary_host != 0, active_processes=not everyone)
 
 
 @contextlib.contextmanager

@@ -33,6 +33,8 @@ class Policies:
     saving: Any
     keeping: Any
     flags: Options
+    overrides: Mapping[str, Any]
+    """The launcher's flags, which hold whatever the policies say."""
 
     @property
     def flags_for_manager(self) -> Options:
@@ -41,9 +43,8 @@ class Policies:
         if self.saving:
             replaced |= {"checkpoint_period": 0, "save_checkpoint_on_start": False}
         if self.keeping:
-            names = ("max_num_checkpoints_to_keep", "checkpoint_keep_period", "checkpoint_keep_best")
-            replaced |= dict.fromkeys(names)
-        return dataclasses.replace(self.flags, **replaced)
+            replaced |= dict.fromkeys(retention.FLAGS)
+        return dataclasses.replace(self.flags, **{**replaced, **self.overrides})
 
     def say_save(self, step: int, before: Sequence[Info], context: Any) -> bool:
         """The flags' periods are not asked here, since the manager knows them."""
@@ -55,7 +56,9 @@ class Policies:
     def rule(self, names: StepNames) -> retention.Keep | None:
         """None if every step is kept."""
         keeps_all = isinstance(self.keeping, internals.PreserveAll)
-        if keeps_all or not (keep := self._preserved if self.keeping else retention.by_flags(self.flags)):
+        if keeps_all or not (
+            keep := self._preserved if self.keeping else retention.by_flags(self.flags_for_manager)
+        ):
             return None
 
         def kept(steps: Mapping[int, Step]) -> set[int]:

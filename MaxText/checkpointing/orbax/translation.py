@@ -12,18 +12,23 @@ import jax
 import orbax.checkpoint as ocp
 
 from ...runtime.errors import DamageError
+from ...runtime.job.agreement import Channel
 from ...runtime.storage import Location, PathLike, locate
 from ..directory.listing import StepNames
+from ..directory.step_info import StepInfo
 from ..format.checkpoint import Checkpoint
 from ..format.manifest import Item, ItemKind
-from ..manager import CheckpointManager, Event
+from ..manager import CheckpointManager, Event, Writer
 from ..options import Options
 from ..restoring.matching import Surgery
 from ..restoring.step_reader import Restored
-from ..run import Conventions, Step, view
+from ..run import Conventions, Step, retention, view
 from ..saving.items import Declared, as_json
-from .errors import UsageError, as_orbax_raises, refuse
+from ..tiers import has_parts
+from . import supervision
+from .errors import UsageError, as_orbax_raises, refuse, refuse_other_processes
 from .policies import Info, Policies, infos_of
+from .statistics import Statistics
 
 METRICS = "metrics"
 """The name of the item that holds a step's metrics, and of its file."""
@@ -49,23 +54,29 @@ class Translation:
         `on_entry` is Orbax's logger.
         """
         _refuse_what_cannot_be_honoured(options)
-        self.location, self._options, self._logger = locate(directory), options, on_entry
+        self.location, self._options = locate(directory), options
         self._metadata = as_json("metadata", metadata)
-        self._policies = Policies(
-            options.save_decision_policy, options.preservation_policy, _merged(options, flags)
-        )
+        merged, overrides = _merged(options, flags), supervision.present.flags
+        keeping = None if overrides.keys() & retention.FLAGS else options.preservation_policy
+        self._policies = Policies(options.save_decision_policy, keeping, merged, overrides)
+        self._statistics = Statistics(self.location, on_entry, merged.async_checkpointing)
         self._names = names = _step_names(options.step_name_format)
         conventions = Conventions(
             names=names,
-            keep=self._policies.rule(names),
+            keep=self._statistics.timing(self._policies.rule(names)),
             trash=self._trash(),
             like_orbax=True,
             may_only_read=flags is None,
+            folder_mode=options.file_options.path_permission_mode,
         )
         self.flags = self._policies.flags_for_manager
+        self._local: Checkpoint | None = None
+        self._program_asks = False
+        self.overridden_preemption: Callable[[int], bool] | None = None
+        """A subclass's own `reached_preemption`, which Orbax would ask before each save."""
         self._infos: tuple[Mapping[int, Step], list[Info]] = ({}, [])
         if options.create and not options.read_only:
-            self.location.make_folder()
+            self.location.make_folder(conventions.folder_mode)
         with as_orbax_raises():
             self.manager = CheckpointManager(
                 self.location, self.flags, on_event=self._on_event, conventions=conventions
@@ -75,11 +86,29 @@ class Translation:
                     view.purged_above(self.location, history, history.newest)
                 elif not options.read_only:
                     view.require_nothing_saved(self.location)
+                if flags is None and self.flags.enable_emergency_checkpoint and not self.flags.read_only:
+                    self._offer_local_step()
             except BaseException as error:
                 self.close(error)
                 raise
         if self._metadata is not None and options.save_root_metadata and not options.read_only:
             self._write_root_metadata()
+
+    def _offer_local_step(self) -> None:
+        """An unedited program asks for the latest step by its number, so a newer local one is listed too."""
+        channel = Channel(self.flags.checkpoint_timeout_seconds)
+        if channel.run("looking for local checkpoints", lambda _: has_parts(self.location, self.flags), any):
+            writer = self.manager.as_trainer()
+            self._local = writer.newest_local() if isinstance(writer, Writer) else None
+
+    def only_local(self, step: int) -> Checkpoint | None:
+        return self._local if self._local and self._local.step == step else None
+
+    def _listed(self) -> Mapping[int, Step]:
+        steps = self.manager.role.steps_ahead()
+        if not (self._local and (local := self._local.manifest)):
+            return steps
+        return {**steps, local.step: Step(self._names.of(local.step), True, StepInfo.of(local))}
 
     def _trash(self) -> Location | None:
         if subfolder := self._options.todelete_subdir:
@@ -95,7 +124,7 @@ class Translation:
     @property
     def infos(self) -> list[Info]:
         """As in Orbax, a step that is being saved is among them, and comes last whatever its number."""
-        if (steps := self.manager.role.steps_ahead()) is not self._infos[0]:
+        if (steps := self._listed()) is not self._infos[0]:
             self._infos = steps, infos_of(steps)
         return self._infos[1]
 
@@ -103,7 +132,7 @@ class Translation:
         self.manager.role.reload()
 
     def steps(self) -> list[int]:
-        return list(self.manager.role.steps_ahead())
+        return list(self._listed())
 
     def folder(self, step: int) -> Location:
         found = self.manager.role.steps_ahead().get(step)
@@ -114,7 +143,7 @@ class Translation:
             with contextlib.suppress(FileNotFoundError):
                 content = json.loads((self.location / path).read_bytes())
                 return content.get("custom_metadata", content.get("custom", content)) or {}
-        return self._metadata or {}
+        return self._metadata or {} if self._options.save_root_metadata or self._options.read_only else {}
 
     def _write_root_metadata(self) -> None:
         if jax.process_index() == 0 and not (file := self.location / _ROOT_METADATA).exists():
@@ -123,6 +152,7 @@ class Translation:
     # Saving
 
     def reached_preemption(self, step: int) -> bool:
+        self._program_asks = True
         with as_orbax_raises():
             ours = self.manager.reached_preemption(step)
         return ours or self._jax_says_preempted(step)
@@ -134,19 +164,21 @@ class Translation:
     def is_due(self, step: int, replacing: bool = False) -> tuple[bool, bool]:
         """Whether a save to either tier is, and whether Orbax's policy asks for one."""
         with as_orbax_raises():  # by a period of the flags, the clock, a signal or a request
-            by_flags = self.manager.should_save(step) and step > max(self.steps(), default=-1)
+            supervision.present.pulse(self.manager, step)
+            self._local = self._local if self._local and step <= (self._local.step or 0) else None
+            by_flags = self.manager.should_save(step) and step > max(self._listed(), default=-1)
         by_policy = self._policy_says_save(step, replacing)
         return by_flags or by_policy, by_policy
 
     def _policy_says_save(self, step: int, replacing: bool) -> bool:
-        before = [info for info in self.infos if not (replacing and info.step == step)]
+        before = [info for info in self.infos if info.step != step] if replacing else self.infos
         if self._options.read_only or (before and before[-1].step >= step):
             return False
         busy = self.manager.is_saving
         context = ocp.checkpoint_managers.DecisionContext(
             is_saving_in_progress=busy and self._options.enable_should_save_is_saving_in_progress_check,
             in_progress_step=self.steps()[-1] if busy and self.infos else None,
-            reached_preemption=self._jax_says_preempted(step),
+            reached_preemption=(self.overridden_preemption or self._jax_says_preempted)(step),
             multiprocessing_options=self._options.multiprocessing_options,
             cancel_in_progress_save=lambda: None,  # it is waited for instead
         )
@@ -156,35 +188,22 @@ class Translation:
         self, step: int, items: dict[str, Any], durably: bool, metrics: Any, custom_metadata: Any
     ) -> Future[None] | None:
         """Without `durably`, it saves only where the flags ask. Returns the save to the run's folder."""
-        started = time.time()
+        started, self._local = time.time(), None
         with as_orbax_raises():
-            if not self.manager.save(step, None, None, metrics, custom_metadata, force=durably, items=items):
+            began = self.manager.save(step, None, None, metrics, custom_metadata, force=durably, items=items)
+            if not (began and isinstance(writer := self.manager.role, Writer)):
                 return None
-        entry = ocp.logging.step_statistics.SaveStepStatistics(
-            step=step,
-            directory=str(self.location),
-            synchronous=not self.flags.async_checkpointing,
-            reached_preemption=self._jax_says_preempted(step),
-            wait_for_prev_start_time=started,
-            wait_for_prev_duration_secs=0.0,
-            checkpointer_blocking_start_time=started,
-            checkpointer_blocking_duration_secs=time.time() - started,
-            get_old_steps_start_time=started,
-            get_old_steps_duration_secs=0.0,
-            checkpoint_manager_blocking_start_time=started,
-            checkpoint_manager_blocking_duration_secs=time.time() - started,
-        )
-        self._log(entry)
+            is_last = writer.has_saved_last or self._jax_says_preempted(step)
+            self._statistics.saved(step, started, writer.waited, is_last)
+            supervision.present.saved(self.manager, step, self._program_asks)
         return self.manager.current_save
 
     def _on_event(self, event: Event) -> None:
-        callback = self._options.async_options and self._options.async_options.post_finalization_callback
-        if callback and event.kind == "save" and jax.process_index() == 0:
-            callback()
-
-    def _log(self, entry: Any) -> None:
-        if self._logger:
-            self._logger.log_entry(dataclasses.asdict(entry))
+        if event.kind == "save":
+            self._statistics.committed()
+            timing = self._options.async_options
+            if timing and timing.post_finalization_callback and jax.process_index() == 0:
+                timing.post_finalization_callback()
 
     def wait(self) -> None:
         with as_orbax_raises():
@@ -210,15 +229,8 @@ class Translation:
                 if step is None:
                     raise
                 raise DamageError(f"{error}\n{self._clear_the_way(step)}".strip()) from error
-        entry = ocp.logging.step_statistics.RestoreStepStatistics(
-            step=restored and restored.step,
-            directory=str(self.location),
-            checkpointer_start_time=started,
-            checkpointer_duration_secs=time.time() - started,
-            checkpoint_manager_start_time=started,
-            checkpoint_manager_duration_secs=time.time() - started,
-        )
-        self._log(entry)
+        self._statistics.restored(restored.step if restored else None, started)
+        supervision.present.running()
         return restored
 
     def _clear_the_way(self, damaged: int) -> str:
@@ -227,6 +239,7 @@ class Translation:
         if damaged != newest or not older or self._options.read_only or not self.flags.checkpoint_fallback:
             return ""
         self.manager.role.pass_over(damaged)
+        supervision.present.fell_back(self.manager, damaged)
         return f"It was left in place and marked, so the next start will find step {older[-1]}."
 
 
@@ -245,12 +258,10 @@ def _step_names(name_format: Any) -> StepNames:
 
 
 def _refuse_what_cannot_be_honoured(options: Any) -> None:
-    processes, timing = options.multiprocessing_options, options.async_options
+    refuse_other_processes(options.multiprocessing_options)
+    timing = options.async_options
     refuse(
-        primary_host=processes.primary_host != 0,
-        active_processes=processes.active_processes not in (None, set(range(jax.process_count()))),
         enable_per_process_directory_creation=options.enable_per_process_directory_creation,
-        path_permission_mode=options.file_options.path_permission_mode is not None,
         temporary_path_class=options.temporary_path_class,
         barrier_sync_fn=timing and timing.barrier_sync_fn,
     )
@@ -258,7 +269,7 @@ def _refuse_what_cannot_be_honoured(options: Any) -> None:
 
 def _merged(options: Any, flags: Options | None) -> Options:
     timeout = (options.async_options or ocp.AsyncOptions()).timeout_secs
-    flags = flags or Options(enable_autocheckpoint=False, checkpoint_timeout_seconds=timeout)
+    flags = flags or supervision.present.default_flags(timeout)
     in_background = options.enable_async_checkpointing and flags.async_checkpointing
     read_only = flags.read_only or options.read_only
     return dataclasses.replace(flags, async_checkpointing=in_background, read_only=read_only)

@@ -14,10 +14,11 @@ from ...runtime.storage import PathLike
 from ..directory.finding import naming_damage, open_folder
 from ..format.checkpoint import Checkpoint
 from ..options import Options
-from . import handlers, internals, v0_items
+from . import internals
 from .errors import UsageError
+from .items import handlers, trees, v0_items
+from .items.v0_items import DEFAULT, Handlers
 from .translation import METRICS, Translation, metrics_item
-from .v0_items import DEFAULT, Handlers
 
 
 class CheckpointManager:
@@ -62,20 +63,35 @@ class CheckpointManager:
         self._options = options = _completed(options or ocp.CheckpointManagerOptions())
         if by_flags:
             options.save_decision_policy = options.preservation_policy = None
+        _require_one_way(checkpointers, item_names, item_handlers, handler_registry)
         if checkpointers is not None:
             several = isinstance(checkpointers, Mapping)
             each = checkpointers if several else {DEFAULT: checkpointers}
+            if not all(isinstance(x, ocp.Checkpointer) for x in each.values()):
+                raise UsageError("checkpointers must be an ocp.Checkpointer, or a dict of them.")
             item_handlers = (
                 {name: x.handler for name, x in each.items()} if several else checkpointers.handler
             )
-            options.enable_async_checkpointing = any(
-                isinstance(x, ocp.AsyncCheckpointer) for x in each.values()
-            )
+            in_background = [x for x in each.values() if isinstance(x, ocp.AsyncCheckpointer)]
+            options.enable_async_checkpointing = bool(in_background)
+            if in_background and options.async_options is None:
+                timeout = max(internals.options_of_checkpointer(x).timeout for x in in_background)
+                options.async_options = ocp.AsyncOptions(timeout_secs=timeout)
+        if (
+            options.async_options
+            and options.async_options.post_finalization_callback
+            and not options.enable_async_checkpointing
+        ):
+            raise UsageError("post_finalization_callback needs saves in the background.")
         # Whether a step is one item with no name. If the arguments do not say, the first call does.
         self._is_single: bool | None = None
         if item_handlers is not None or item_names is not None:
             self._is_single = item_handlers is not None and not isinstance(item_handlers, Mapping)
-        named = {DEFAULT: item_handlers} if self._is_single else item_handlers or {}
+        named = (
+            {DEFAULT: item_handlers}
+            if self._is_single
+            else dict.fromkeys(item_names or ()) | dict(item_handlers or {})
+        )
         self._handlers = Handlers(named, handler_registry)
         self._run = Translation(directory, options, flags, metadata, logger)
 
@@ -242,16 +258,13 @@ class CheckpointManager:
                 if missing := [name for name in wanted if name not in source.items]:
                     raise KeyError(f"Step {step} has no item {missing[0]}; it has {', '.join(source.items)}.")
                 return {
-                    name: v0_items.to_restore(self._handler(name, each), each, source, name)
+                    name: v0_items.to_restore(self._handlers.for_args(name, each), each, source, name)
                     for name, each in sorted(wanted.items())
                 }
 
             restored = run.restore(step, receivers)
         assert restored
         return restored.items[DEFAULT] if self._is_single else ocp.handlers.CompositeResults(**restored.items)
-
-    def _handler(self, item: str, args: Any) -> Any:
-        return self._handlers.for_stored(item) if item == METRICS else self._handlers.for_args(item, args)
 
     def metadata(self, step: int | None = None) -> Any:
         """Describes a step or the run, and reads no array. Orbax's own handlers do that.
@@ -275,9 +288,14 @@ class CheckpointManager:
         for name, item in source.items.items():
             if handler := self._handlers.for_stored(name, item):
                 registry.add(name, ocp.args.CheckpointArgs, handler)
-        described = ocp.CompositeCheckpointHandler(handler_registry=registry).metadata(
-            epath.Path(str(source.location))
-        )
+        if (local := self._run.only_local(step)) and local.manifest:  # which has no folder for Orbax to read
+            outlines = ocp.handlers.CompositeResults(**trees.outlines_of(local))
+            described = ocp.metadata.StepMetadata(
+                item_metadata=outlines, custom_metadata=local.manifest.metadata or {}
+            )
+        else:
+            composite = ocp.CompositeCheckpointHandler(handler_registry=registry)
+            described = composite.metadata(epath.Path(str(source.location)))
         self._check_form(None, None, is_single=DEFAULT in source.items)
         if self._is_single:
             described.item_metadata = described.item_metadata[DEFAULT]
@@ -301,7 +319,7 @@ class CheckpointManager:
     def _open(self, step: int) -> Checkpoint:
         self._run.manager.current_save.exception()
         with naming_damage(folder := self._run.folder(_existing(self._run, step))):
-            return open_folder(folder)
+            return self._run.only_local(step) or open_folder(folder)
 
     # Orbax's ways to name the items of a call
 
@@ -352,6 +370,16 @@ class CheckpointManager:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._run.close(error)
         self._handlers.close()
+
+
+def _require_one_way(checkpointers: Any, names: Any, handlers: Any, registry: Any) -> None:
+    ways = [checkpointers is not None, names is not None or handlers is not None, registry is not None]
+    if sum(ways) > 1:
+        raise UsageError(
+            "Give only one of checkpointers, item_names with item_handlers, and handler_registry."
+        )
+    if names and isinstance(handlers, ocp.CheckpointHandler):
+        raise UsageError("With item_names, item_handlers must be a dict.")
 
 
 def _completed(options: Any) -> Any:

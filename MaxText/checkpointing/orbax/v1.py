@@ -13,8 +13,9 @@ from etils import epath
 
 from ...runtime.storage import PathLike
 from ..options import Options
-from . import internals, trees, v1_items
-from .errors import UsageError, as_orbax_raises, refuse
+from . import internals
+from .errors import as_orbax_raises, refuse
+from .items import trees, v1_items
 from .translation import Translation
 
 training = ocp.v1.training
@@ -170,8 +171,7 @@ class Checkpointer:
         self, step: int, state: Any, *, checkpointable_name: str = _STATE, **keywords: Any
     ) -> "Response | None":
         """As `save_checkpointables_async`, for one tree under the name `checkpointable_name`."""
-        if others := trees.other_types(state):
-            raise UsageError(f"A state has arrays, numbers and strings, and no {others.pop().__name__}.")
+        internals.validate_state(state)
         return self.save_checkpointables_async(step, {checkpointable_name: state}, **keywords)
 
     def save_checkpointables_async(
@@ -206,8 +206,7 @@ class Checkpointer:
             StorageError: this save or the one before it has failed.
         """
         run, step = self._run, _number(step)
-        if not isinstance(checkpointables, Mapping) or not checkpointables:
-            raise UsageError("checkpointables must be a dict with something in it.")
+        internals.validate_save_checkpointables(checkpointables)
         if (exists := step in run.steps()) and not overwrite:
             raise training.errors.StepAlreadyExistsError(f"{self.directory} already has step {step}.")
         is_due, durably = run.is_due(step, replacing=exists)
@@ -296,6 +295,17 @@ class Checkpointer:
         """A step is an ordinary Orbax checkpoint, so Orbax describes it."""
         self._run.manager.current_save.exception()
         found = self._find(step)
+        if (
+            local := self._run.only_local(found.step)
+        ) and local.manifest:  # it has no folder for Orbax to read
+            outlines = trees.outlines_of(local)
+            described = (
+                outlines if read is ocp.v1.checkpointables_metadata else outlines[local.state_item or _STATE]
+            )
+            notes = local.manifest.metadata
+            return training.CheckpointMetadata(
+                found.step, found.path, metadata=described, custom_metadata=notes, metrics=found.metrics
+            )
         with ocp.v1.Context(internals.get_context(self._context)):
             stored = read(found.path)
         return training.CheckpointMetadata(
@@ -332,14 +342,18 @@ class Response:
     """Orbax's `AsyncResponse`."""
 
     _work: Future[None]
-    _value: bool
+    _value: Any
+    _on_result: Callable[[], None] = lambda: None
+    """Tells whoever has started the work that the program has seen how it ended."""
 
-    def result(self, timeout: float | None = None) -> bool:
+    def result(self, timeout: float | None = None) -> Any:
+        self._work.exception(timeout)
+        self._on_result()
         with as_orbax_raises():
-            self._work.result(timeout)
+            self._work.result()
         return self._value
 
-    def on_complete(self, callback: Callable[[bool], None]) -> None:
+    def on_complete(self, callback: Callable[[Any], None]) -> None:
         self._work.add_done_callback(lambda work: None if work.exception() else callback(self._value))
 
 

@@ -15,6 +15,7 @@ from ...runtime.job.agreement import Channel
 from ...runtime.log import format_bytes, logger
 from ...runtime.redaction import redact
 from ...runtime.storage import Location
+from .. import monitoring
 from ..arrays import tree
 from ..arrays.sharding_checks import validate
 from ..arrays.tree import Kind, Leaf
@@ -122,6 +123,7 @@ def restore(
 ) -> Restored:
     """`name`, such as "step 5", is for messages."""
     started, phase = time.perf_counter(), f"restoring {name}"
+    monitoring.restore_began()
     opened: list[_Opened] = []
     channel.run(phase, lambda progress: opened.append(_Opened(open_source(), request, channel, progress)))
     (step,) = opened
@@ -145,9 +147,8 @@ def restore(
     step.hand_over(channel, phase)  # last, so that a step that fails leaves the iterators where they were
     state, items = step.result(trees)
     nbytes, source = sum(assembly.stored.nbytes for assembly in assemblies), step.source
-    return Restored(
-        source.step, state, source.location, source.manifest, nbytes, time.perf_counter() - started, items
-    )
+    monitoring.restored(source.location, nbytes, seconds := time.perf_counter() - started)
+    return Restored(source.step, state, source.location, source.manifest, nbytes, seconds, items)
 
 
 def _plain(wanted: Leaf, value: Any, stored: Leaf | None) -> Any:

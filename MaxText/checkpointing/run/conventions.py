@@ -21,3 +21,5 @@ class Conventions:
     `custom_metadata` too, and a manager that was closed opens again when it is used."""
     may_only_read: bool = False
     """Whether the manager is a reader until the program first asks about saving, or deletes."""
+    folder_mode: int | None = None
+    """The permissions of a step's folders, as for `os.mkdir`."""

@@ -9,17 +9,15 @@ from ...runtime.log import logger
 from ..options import Options
 from .history import Step
 
+FLAGS = ("max_num_checkpoints_to_keep", "checkpoint_keep_period", "checkpoint_keep_best")
+
 Keep = Callable[[Mapping[int, Step]], Collection[int]]
 """Takes the run's steps, oldest first."""
 
 
 def by_flags(options: Options) -> Keep | None:
     """None if everything is kept."""
-    flags = (
-        options.max_num_checkpoints_to_keep,
-        options.checkpoint_keep_period,
-        options.checkpoint_keep_best,
-    )
+    flags = [getattr(options, name) for name in FLAGS]
     return functools.partial(_kept, options) if any(flags) else None
 
 

@@ -224,7 +224,9 @@ class SharedRun(Tier):
             self.launch.prepare(new.step, sum(leaf.nbytes for leaf in new.leaves), progress)
 
         donors = self._donors(channel, new) if self._options.checkpoint_reuse_unchanged else None
-        hooks = Hooks(self.check_lease, prepare, donors, self._ledger.written)
+        hooks = Hooks(
+            self.check_lease, prepare, donors, self._ledger.written, folder_mode=self._conventions.folder_mode
+        )
         write_step(channel, self._commit, draft, self._options, hooks)
         self._saved_last = new.step
         self._apply(lambda history: history.with_step(new.step, self._described(new)))

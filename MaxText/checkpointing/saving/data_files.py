@@ -107,7 +107,7 @@ class _DataFiles:
                 yield from stored
                 self._progress.advance()
 
-        (self._folder / item / name).create(parts())
+        (self._folder / self._manifest.place_of(f"{item}/{name}")).create(parts())
 
     def _values(self, chunk: Chunk) -> np.ndarray:
         """Notes their flaws. That brings them into the CPU's cache, from where they are then checksummed."""

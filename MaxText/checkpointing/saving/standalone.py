@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...runtime.errors import UsageError
 from ...runtime.job.agreement import Channel, Seat
 from ...runtime.log import format_bytes, logger
 from ...runtime.storage import Location, PathLike, locate
+from .. import monitoring
 from ..directory import commit, listing, space
 from ..directory.listing import OUR_TEMPORARY, State, StepNames
 from ..options import Options
@@ -50,7 +52,7 @@ def save(
         UsageError: something cannot be stored, or `path` is taken. Nothing is ever overwritten.
         StorageError: it could not be written.
     """
-    options, target = options or Options(), locate(path)
+    options, target, began = options or Options(), locate(path), time.time()
     with _one_save_at_a_time:
         channel = _shared_channel()
         channel.timeout = options.checkpoint_timeout_seconds
@@ -60,18 +62,18 @@ def save(
         draft = draft.stamped(run_id=launch_id, launch_id=launch_id, config=as_json("config", config))
         strategy = commit.strategy(renames_folders)(target.parent, launch_id, OneName(target.name))
         write_step(channel, strategy, draft, options)
-    logger.info("Saved %s (%s).", target, format_bytes(sum(leaf.nbytes for leaf in draft.manifest.leaves)))
+    nbytes, seconds = sum(leaf.nbytes for leaf in draft.manifest.leaves), time.time() - began
+    monitoring.save_began(target, False, began, seconds)
+    monitoring.saved(target, False, nbytes, seconds)
+    logger.info("Saved %s (%s).", target, format_bytes(nbytes))
 
 
 def save_draft(target: Location, draft: Draft, check: Callable[[Location, Progress], None]) -> None:
-    """For a tool: on this process alone, and however long it takes. It first clears a killed attempt."""
+    """For a tool: on this process alone, and however long it takes."""
     launch_id, renames_folders = prepare(target, Progress())
     strategy = commit.strategy(renames_folders)(target.parent, launch_id, OneName(target.name))
 
     def make_room(progress: Progress) -> None:
-        for name in target.parent.children() if renames_folders else ():
-            if name.startswith(f"{target.name}{OUR_TEMPORARY}"):
-                strategy.erase(strategy.disarm(target.parent / name), progress)
         if not draft.manifest.compressed:
             space.require_free(target.parent, draft.source.nbytes)
 
@@ -94,11 +96,21 @@ class OneName(StepNames):
 
 def prepare(target: Location, progress: Progress) -> tuple[str, bool]:
     """Refuses a target that is taken. Returns an id for the save, and whether folders are renamed there."""
-    found, launch_id = listing.examine(target, 0), commit.new_id()
+    found = listing.examine(target, 0)
     if found.state is not State.EMPTY and not (found.ours and found.state is State.UNFINISHED):
         raise UsageError(f"{target} exists, and nothing is overwritten. Choose another path, or remove it.")
-    target.parent.make_folder()
-    return launch_id, (target.parent / f"{target.name}{OUR_TEMPORARY}{launch_id}").renames_folders()
+    return clear_leftovers(target, progress)
+
+
+def clear_leftovers(target: Location, progress: Progress) -> tuple[str, bool]:
+    """Those of killed saves to this path. Returns what `prepare` does."""
+    launch_id, folder, prefix = commit.new_id(), target.parent, f"{target.name}{OUR_TEMPORARY}"
+    folder.make_folder()
+    if renames_folders := (folder / f"{prefix}{launch_id}").renames_folders():
+        eraser = commit.ByRename(folder, launch_id, OneName(target.name))
+        for name in [name for name in folder.children() if name.startswith(prefix)]:
+            eraser.erase(eraser.disarm(folder / name), progress)
+    return launch_id, renames_folders
 
 
 @functools.cache

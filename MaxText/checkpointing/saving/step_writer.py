@@ -68,6 +68,7 @@ class Hooks:
     """Is told how long each process took to write."""
     check: Callable[[Location, Progress], None] = lambda folder, progress: None
     """Once all is written to that folder, and before it counts."""
+    folder_mode: int | None = None
 
 
 def write_step(
@@ -83,9 +84,9 @@ def write_step(
         with _explaining(folder):
             hooks.guard()
             hooks.prepare(progress)
-            commit.begin(step, progress)
+            commit.begin(step, progress, hooks.folder_mode)
             for name in draft.items.self_saving:
-                (folder / name).make_folder()
+                (folder / name).make_folder(hooks.folder_mode)
 
     def write(progress: Progress) -> tuple[Receipt, float]:
         rank, started = channel.members.index(channel.process), time.monotonic()
@@ -224,9 +225,11 @@ def write_metadata(
             dataclasses.replace(manifest, files=manifest.files | _checksums(copies)),
             files | copies,
         )
-    files |= {**headers, **draft.loose_files, manifests.FILE: manifest.encode()}
+    files = {manifest.place_of(path): data for path, data in (files | headers).items()}
+    files |= {} if manifest.is_bare else {**draft.loose_files, manifests.FILE: manifest.encode()}
     write_files(folder, files, progress)
-    return dict.fromkeys(checksums, 0) | {path: len(data) for path, data in files.items()} | sizes
+    sizes = {manifest.place_of(path): size for path, size in (dict.fromkeys(checksums, 0) | sizes).items()}
+    return sizes | {path: len(data) for path, data in files.items()}
 
 
 def _data_file_sizes(manifest: Manifest, item: str, table: ChunkTable) -> dict[str, int]:

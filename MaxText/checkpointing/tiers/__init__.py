@@ -3,7 +3,7 @@
 It may import `saving`, `restoring` and all below them.
 """
 
-from .local import LocalTier, branch_prefix
+from .local import LocalTier, branch_prefix, has_parts
 from .tier import Offer, Tier
 
-__all__ = ["LocalTier", "Offer", "Tier", "branch_prefix"]
+__all__ = ["LocalTier", "Offer", "Tier", "branch_prefix", "has_parts"]

@@ -50,6 +50,16 @@ def branch_prefix(run: Location) -> str:
     return f"{checksum(str(run).encode()):08x}"
 
 
+def has_parts(run: Location, options: Options) -> bool:
+    """Whether this process's local folder holds anything of that run."""
+    parts = filter(None, map(_PART.fullmatch, _folder(options).children()))
+    return any(part[2].startswith(branch_prefix(run)) for part in parts)
+
+
+def _folder(options: Options) -> Location:
+    return locate(options.local_checkpoint_directory.replace("{process}", str(jax.process_index())))
+
+
 class LocalTier(Tier):
     """This process's local folder. Several processes may share one, and so may several runs."""
 
@@ -57,7 +67,7 @@ class LocalTier(Tier):
 
     def __init__(self, channel: Channel, options: Options, run: Run) -> None:
         self._options, self._run, self._process = options, run, jax.process_index()
-        self.location = locate(options.local_checkpoint_directory.replace("{process}", str(self._process)))
+        self.location = _folder(options)
         if not self.location.capabilities.file_system or self.location == run.location:
             raise UsageError(
                 f"local_checkpoint_directory must be a folder on this host's own disk, not {self.location}."

@@ -12,7 +12,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 
-from ...launching.processes import Grace, Supervisor
+from ...launching.processes import Supervisor
 from ...runtime.errors import EXIT_USAGE, CheckpointError, UsageError
 from ...runtime.job import cluster
 from ...runtime.storage import Location, locate
@@ -20,7 +20,7 @@ from .results.report import Report
 from .settings import Settings
 from .turns import Turn, turns
 
-_GRACE = Grace(after_failure=5, after_clean_exit=60)
+_GRACE_SECONDS = 5
 
 
 def measure(directory: str | os.PathLike[str], settings: Settings) -> Report | None:
@@ -59,7 +59,7 @@ def _supervisor() -> Iterator[Supervisor]:
     """It takes the signals until the clean-up is over, and then gives them back."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
-        yield Supervisor(_GRACE)
+        yield Supervisor(_GRACE_SECONDS)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -13,7 +13,7 @@ import jax
 
 from ..concurrency import clock
 from ..errors import CheckpointError, UsageError
-from . import cluster
+from . import cluster, launcher
 
 _PLATFORMS = {"auto": None, "cpu": "cpu", "gpu": "gpu", "gpu_multiprocess": "gpu", "tpu": "tpu"}
 _A_WEEK = 7 * 24 * 3600
@@ -88,6 +88,7 @@ def _heartbeat_seconds(membership: cluster.Membership) -> float:
 
 def _join(membership: cluster.Membership, timeout_seconds: float, heartbeat_timeout_seconds: float) -> None:
     bind_address = _bind_address(membership)
+    launcher.note_patience(heartbeat=heartbeat_timeout_seconds)
     # JAX's preemption service would replace the program's own SIGTERM handler.
     jax.config.update("jax_enable_preemption_service", False)
     errors: list[Exception] = []

@@ -83,10 +83,11 @@ class FailureWatch:
             self.fail(error)
         self.dismiss()
 
-    def fail(self, error: BaseException) -> NoReturn:
+    def fail(self, error: BaseException, status: int | None = None) -> NoReturn:
         """Reports `error` on all processes, unless another came first, and ends them all."""
         explained = errors.explain(error)
-        status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else None
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            status = error.code
         unforeseen = type(explained) is errors.CheckpointError and explained.__cause__
         if unforeseen and self._watcher:  # A collective fails when a peer dies, and that is the better news.
             time.sleep(5 * _GLANCE_SECONDS)

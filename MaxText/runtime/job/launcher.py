@@ -3,7 +3,8 @@
 The line is a socket that carries JSON, a message a line:
 
 1. The launcher sends the variables of a launch. Until then the process stands by.
-2. The process may say where the lifeline of its job's coordinator is, and that it is up and running.
+2. The process may say where the lifeline of its job's coordinator is, how long its job may take to end, that
+   it is up and running, and what it has saved.
 3. If another of its processes fails, the launcher closes its half of the line.
 """
 
@@ -15,17 +16,22 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..concurrency import threads
 
 VARIABLE = "MAXTEXT_LAUNCHER_FD"
+IMPORTS = "MAXTEXT_LAUNCHER_IMPORTS"
 _LOST_A_PEER = 128 + signal.SIGABRT  # as when JAX ends a process for that reason
+
+Imports = Sequence[tuple[str, Mapping[str, str]]]
+"""Slow modules, each with the variables that the program had set when it imported that."""
 
 started = time.time() - time.process_time()
 """When this process began to work for a launch. What came before this line was imports."""
 _line: socket.socket | None = None
+_sending = threading.Lock()
 
 
 def connect(descriptor: int) -> None:
@@ -53,9 +59,19 @@ def note_coordinator(address: Any) -> None:
     _send({"coordinator": address})
 
 
-def note_running() -> None:
+def note_running(imports: Imports = ()) -> None:
     """The start-up is over, so the launcher can prepare a standby without slowing it."""
-    _send({"running": True})
+    _send({"running": True, "imports": imports})
+
+
+def note_patience(**seconds: float) -> None:
+    """How long a process may go on `saving` once another has left, and how long a `heartbeat` may take."""
+    _send({"patience": seconds})
+
+
+def note_saved(place: str, step: int) -> None:
+    """A launch has made progress if it gets further in some place than all before it."""
+    _send({"saved": [place, step]})
 
 
 @contextlib.contextmanager
@@ -79,5 +95,5 @@ def joining() -> Iterator[None]:
 
 def _send(message: dict[str, Any]) -> None:
     if _line:
-        with contextlib.suppress(OSError):
+        with _sending, contextlib.suppress(OSError):
             _line.sendall(json.dumps(message).encode() + b"\n")

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ class _Task(NamedTuple):
     began: float
     seconds: float | None
     is_start_up: bool
+    is_unknown: bool = False
 
 
 class Watchdog(FailureWatch):
@@ -108,6 +110,14 @@ class Watchdog(FailureWatch):
         self._loop, self._excused = threading.get_ident(), 0
         self._task = _Task(last.number + 1, what, now, seconds, start_up)
 
+    def pulse(self, what: str) -> None:
+        """`begin`, for a program that says nothing of its work, which may be a step or hours of evaluation.
+
+        Without a time-out of the user's, only half an hour with no sign of work is a hang.
+        """
+        self.begin(what, start_up=self._task.number == 0)
+        self._task = self._task._replace(is_unknown=not self._timeout)
+
     def dismiss(self) -> None:
         self._dismissed.set()
         if self._counter:
@@ -119,7 +129,8 @@ class Watchdog(FailureWatch):
             return self._timeout
         if task.is_start_up or _kind(task.what) not in self._slowest:
             return _UNMEASURED_SECONDS
-        return max(_LEAST_SECONDS, _TIMES_THE_SLOWEST * max(self._slowest.copy().values()))
+        least = _UNMEASURED_SECONDS if task.is_unknown else _LEAST_SECONDS
+        return max(least, _TIMES_THE_SLOWEST * max(self._slowest.copy().values()))
 
     def _guard(self) -> None:
         # The error is that of a coordinator that is gone.
@@ -133,6 +144,7 @@ class Watchdog(FailureWatch):
         """Returns what has hung, or None once it is dismissed."""
         tick = min(0.5, (self._timeout or math.inf) / 8)
         task, age, silence, posted, cpu = self._task, 0.0, 0.0, -math.inf, time.process_time()
+        place: list[tuple[str, int]] = []
         # Ticks are counted, and not the clock: a job that was suspended as a whole has not hung.
         while not self._dismissed.wait(tick):
             clock.now()  # which `begin` goes by, and which runs only while it is read
@@ -144,8 +156,11 @@ class Watchdog(FailureWatch):
                 task, age, silence, posted = self._task, 0.0, 0.0, -math.inf
                 continue
             cpu, used = time.process_time(), time.process_time() - cpu
-            may_work = (self._compiling or task.is_start_up) and age < _MOST_WORK_SECONDS
+            may_work = (self._compiling or task.is_start_up or task.is_unknown) and age < _MOST_WORK_SECONDS
             works = bool(may_work) and used > _WORKING_SHARE_OF_A_CORE * tick
+            if task.is_unknown:
+                place, last_place = _place_of(self._loop), place
+                works = works or place != last_place or "subprocess" in (module for module, _ in place)
             age, silence = age + tick, silence + tick
             if works or threads.is_in_bounded_wait(self._loop):
                 silence, self._excused = 0, self._excused + tick
@@ -200,6 +215,14 @@ class Watchdog(FailureWatch):
         finally:
             jax.monitoring.unregister_scalar_listener(began)
             jax.monitoring.unregister_event_duration_listener(ended)
+
+
+def _place_of(thread: int) -> list[tuple[str, int]]:
+    """The module and the line of each of its frames."""
+    frame = sys._current_frames().get(thread)
+    return (
+        [(x.f_globals.get("__name__", ""), line) for x, line in traceback.walk_stack(frame)] if frame else []
+    )
 
 
 def _kind(what: str) -> str:

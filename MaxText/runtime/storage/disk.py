@@ -221,12 +221,12 @@ class DiskLocation(Location):
         for folder in {self.parent.path, target.parent.path}:
             _sync(folder)
 
-    def make_folder(self) -> None:
+    def make_folder(self, mode: int | None = None) -> None:
         if os.path.isdir(self.path):
             return
         if self.parent != self:
             self.parent.make_folder()
-        os.makedirs(self.path, exist_ok=True)
+        os.makedirs(self.path, 0o777 if mode is None else mode, exist_ok=True)
         _sync(self.parent.path)
 
     def sync(self) -> None:

@@ -198,8 +198,8 @@ class Location(abc.ABC):
         """Moves a file or folder in one step, durably."""
         raise OSError(errno.ENOTSUP, f"{self} cannot be renamed")
 
-    def make_folder(self) -> None:  # noqa: B027
-        """Creates this folder and those above it, durably."""
+    def make_folder(self, mode: int | None = None) -> None:  # noqa: B027
+        """Creates this folder and those above it, durably. `mode` is for this one, as in `os.mkdir`."""
 
     def sync(self) -> None:  # noqa: B027
         """Makes a file that was written by other means durable, or a folder's list of names."""

@@ -144,7 +144,6 @@ class Backwards(ocp.step.NameFormat):
     ("name", "option"),
     [
         ("primary_host", {"multiprocessing_options": ocp.options.MultiprocessingOptions(primary_host=None)}),
-        ("path_permission_mode", {"file_options": ocp.options.FileOptions(path_permission_mode=0o700)}),
         ("barrier_sync_fn", {"async_options": ocp.AsyncOptions(barrier_sync_fn=print)}),
         ("step_name_format", {"step_name_format": Backwards()}),
     ],

@@ -14,7 +14,7 @@ from MaxText.checkpointing.orbax import Checkpointer, CheckpointManager
 from tests.checkpointing.orbax import test_v0, test_v1
 from tests.checkpointing.orbax.both import PAIRS, abstract, compare, names_in, seen, state
 from tests.support.scenarios import Scenarios, barrier
-from tests.support.states import damage_value, noise
+from tests.support.states import damage_value, finite_noise
 
 pytestmark = pytest.mark.slow
 scenarios = Scenarios()
@@ -73,7 +73,7 @@ def damage_that_one_process_reads_is_an_error_on_both(folder):
         for step in (1, 2):
             manager.save(step, args=args.StandardSave(state(step)))
     if jax.process_index() == 0:
-        damage_value(folder / "2", noise((8, 8), seed=2)[7, 4:])
+        damage_value(folder / "2", finite_noise((8, 8), seed=2)[7, 4:])
     barrier("damaged")
     with (
         CheckpointManager(folder) as manager,

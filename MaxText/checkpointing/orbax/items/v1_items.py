@@ -6,15 +6,16 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from ..format import iterator_state
-from ..format.checkpoint import Checkpoint
-from ..format.manifest import Item, ItemKind
-from ..options import Options
-from ..saving.items import Declared
-from . import handlers, internals, trees
-from .errors import UsageError, refuse
+from ...format import iterator_state
+from ...format.checkpoint import Checkpoint
+from ...format.manifest import Item, ItemKind
+from ...options import Options
+from ...saving.items import Declared
+from .. import internals
+from ..errors import refuse
+from ..translation import METRICS, metrics_item
+from . import handlers, trees
 from .handlers import Checked, Checkpointable
-from .translation import METRICS, metrics_item
 from .trees import Reading
 
 _PYTREE, _JSON = ocp.v1.handlers.PyTreeHandler, ocp.v1.handlers.JsonHandler
@@ -37,8 +38,6 @@ def reading_as(context: Any, flags: Options) -> Options:
 
 
 def to_save(checkpointables: Mapping[str, Any], metrics: Any, context: Any) -> dict[str, Declared]:
-    if METRICS in checkpointables:
-        raise UsageError(f"A checkpointable cannot be called {METRICS}; pass metrics=... instead.")
     registry = context.checkpointables.registry
     with ocp.v1.Context(context):  # a handler takes the context in which it is made
         items = {name: _declared(name, value, context) for name, value in checkpointables.items()}

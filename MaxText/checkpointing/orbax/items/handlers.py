@@ -13,14 +13,15 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ...runtime.concurrency.bounded_io import for_each
-from ...runtime.storage import Location
-from ..arrays.tiling import indices
-from ..format.checkpoint import Checkpoint
-from ..format.manifest import Item, ItemKind
-from ..restoring.step_reader import SelfLoading
-from ..saving.items import Declared
-from . import internals, trees
+from ....runtime.concurrency.bounded_io import for_each
+from ....runtime.storage import Location
+from ...arrays.tiling import indices
+from ...format.checkpoint import Checkpoint
+from ...format.manifest import Item, ItemKind
+from ...restoring.step_reader import SelfLoading
+from ...saving.items import Declared
+from .. import internals
+from . import trees
 
 
 def name_of(handler: Any) -> str:

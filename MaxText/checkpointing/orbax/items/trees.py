@@ -10,18 +10,18 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental.layout import Format
 
-from ...runtime.errors import listing
-from ...runtime.log import logger
-from ..arrays import tree
-from ..arrays.tree import Kind, Leaf
-from ..format.checkpoint import Checkpoint
-from ..format.manifest import ItemKind
-from ..format.orbax_metadata import ONLY_LEAF
-from ..format.stock.old_layouts import LayoutError
-from ..restoring import template
-from ..restoring.step_reader import Adaptation
-from . import internals
-from .errors import MismatchError
+from ....runtime.errors import listing
+from ....runtime.log import logger
+from ...arrays import tree
+from ...arrays.tree import Kind, Leaf
+from ...format.checkpoint import Checkpoint
+from ...format.manifest import ItemKind
+from ...format.orbax_metadata import ONLY_LEAF
+from ...format.stock.old_layouts import LayoutError
+from ...restoring import template
+from ...restoring.step_reader import Adaptation
+from .. import internals
+from ..errors import MismatchError
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -213,3 +213,11 @@ def _numpy(shape: Any, dtype: Any) -> np.ndarray:
 def _as_asked(value: Any, asked: Any) -> Any:
     """Orbax gives a Python number even where we would keep its precision in a NumPy scalar."""
     return type(asked)(value) if tree.is_python_scalar(asked) else value
+
+
+def outlines_of(source: Checkpoint) -> dict[str, Any]:
+    """For each item, the shapes and types of a tree, or None."""
+    return {
+        name: template.outline(source, name, placed=True) if name in source.trees else None
+        for name in source.items
+    }

@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from ..format.checkpoint import Checkpoint
-from ..format.manifest import Item, ItemKind
-from ..format.orbax_metadata import ONLY_LEAF
-from ..saving.items import Declared
-from . import handlers, internals, trees
-from .errors import UsageError
+from ...format.checkpoint import Checkpoint
+from ...format.manifest import Item, ItemKind
+from ...format.orbax_metadata import ONLY_LEAF
+from ...saving.items import Declared
+from .. import internals
+from ..errors import UsageError
+from ..translation import METRICS
+from . import handlers, trees
 from .handlers import Checked, Handled
-from .translation import METRICS
 from .trees import Reading
 
 DEFAULT = "default"
@@ -27,6 +28,8 @@ class Handlers:
     """The handlers that the program has named, in any of Orbax's three ways, and those that it has used."""
 
     def __init__(self, named: Mapping[str, Any], registry: Any) -> None:
+        """If any item is `named`, with its handler or with None, there can be no other."""
+        self._allowed = set(named)
         self._named = {item: _taking_args(handler) for item, handler in named.items() if handler is not None}
         self._registry = registry
         for (item, _), handler in registry.get_all_entries().items() if registry else ():
@@ -34,14 +37,22 @@ class Handlers:
                 self._named.setdefault(item, handler)
 
     def for_args(self, item: str, args: Any) -> Any:
+        """As in Orbax, an item keeps the handler that it was first used with."""
+        if item == METRICS and isinstance(args, ocp.args.JsonSave | ocp.args.JsonRestore):
+            return self.for_stored(METRICS)
+        if self._allowed and item not in self._allowed:
+            raise UsageError(f"This manager has no item {item}; it has {', '.join(sorted(self._allowed))}.")
         for key in (item, None) if self._registry else ():
             if self._registry.has(key, args):
                 self._named[item] = self._registry.get(key, args)
                 return self._named[item]
-        kind = ocp.args.get_registered_handler_cls(args)
-        if not isinstance(self._named.get(item), kind):
-            self._named[item] = kind()
-        return self._named[item]
+        if item not in self._named:
+            self._named[item] = ocp.args.get_registered_handler_cls(args)()
+        if not isinstance(args, ocp.args.get_registered_args_cls(handler := self._named[item])):
+            raise UsageError(
+                f"The item {item} has a {type(handler).__name__}, which takes no {type(args).__name__}."
+            )
+        return handler
 
     def for_stored(self, item: str, stored: Item | None = None) -> Any:
         """For a call that has no args for this item. None if nothing says which it is."""
@@ -75,7 +86,7 @@ def _is_grains(handler: Any, args: Any) -> bool:
     return type(handler).__module__.startswith("grain.") and handlers.is_grains_position(args.item)
 
 
-def _kind_of(handler: Any) -> ItemKind:
+def kind_of(handler: Any) -> ItemKind:
     """A subclass may do anything, so only Orbax's own classes are translated."""
     if type(handler) in _TREE_HANDLERS:
         return ItemKind.TREE
@@ -85,7 +96,7 @@ def _kind_of(handler: Any) -> ItemKind:
 
 
 def to_save(handler: Any, args: Any) -> Declared:
-    item = Item(_kind_of(handler), handlers.name_of(handler))
+    item = Item(kind_of(handler), handlers.name_of(handler))
     if _is_grains(handler, args):
         return Declared(Item(ItemKind.ITERATOR, item.handler), args.item)
     if item.kind is ItemKind.FILES or (
@@ -103,7 +114,7 @@ def to_save(handler: Any, args: Any) -> Declared:
 
 def to_restore(handler: Any, args: Any, source: Checkpoint, item: str) -> Any:
     """What our manager takes for that item."""
-    kind, stored = _kind_of(handler), source.items[item]
+    kind, stored = kind_of(handler), source.items[item]
     if kind is ItemKind.JSON and stored.kind is ItemKind.JSON:
         return None
     if stored.kind is ItemKind.ITERATOR and _is_grains(handler, args):

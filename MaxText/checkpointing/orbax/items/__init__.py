@@ -1,0 +1,1 @@
+"""Turning the arguments and handlers of Orbax into our items and templates."""
