@@ -45,7 +45,9 @@ def contenders(folder: Location) -> dict[str, Pair]:
             lambda name, at: store.read(name, byte_range=slice(at, at + CHUNK_BYTES)).result().value,
         ),
         "a whole save and load": (
-            lambda: checkpointing.save(folder / "step", state),
+            lambda: checkpointing.save(
+                folder / "step", state, checkpointing.Options(checkpoint_compression=False)
+            ),
             lambda: checkpointing.load(folder / "step", state),
         ),
     }

@@ -1,9 +1,10 @@
-"""Checkpoints on a slow bucket: python -m benchmarks.slow_storage [limits] [streams] [pause] [model]
+"""Checkpoints on a slow bucket: python -m benchmarks.slow_storage [PART ...]
 
 limits   the stand-in bucket alone, to show that its settings are what holds a client back
 streams  4 GiB on a bucket that limits each stream, against as many plain uploads and downloads
 pause    the training pause, against the latency and the number of arrays
 model    SmolLM2-135M with Adam on 4 hosts in 2 slices: requests beside Orbax, striped against direct
+trained  the arrays of --step, since real values decide what compresses: default settings beside Orbax
 
 Requests and bytes are counted by the bucket, listings and small files included. Needs `unshare` and `ip`.
 """
@@ -13,6 +14,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import http.client
+import itertools
 import math
 import multiprocessing
 import statistics
@@ -26,6 +28,7 @@ from benchmarks.support.command import parser_for, show
 from benchmarks.support.slow_bucket import SlowBucket, isolate, slow_bucket
 from MaxText import checkpointing
 from MaxText.ckpt.bench import Settings, measure
+from MaxText.ckpt.bench.contenders import Orbax, Ours
 from MaxText.ckpt.bench.results.report import OURS, Operation, Report, Result
 from MaxText.ckpt.bench.settings import MODES
 from MaxText.runtime.log import format_bytes
@@ -103,7 +106,8 @@ def _plain_seconds(port: int, count: int, nbytes: int) -> list[float]:
 def _our_seconds(count: int, nbytes: int) -> list[float]:
     state = {str(number): jnp.full(nbytes // 4, number, jnp.int32) for number in range(count)}
     template = jax.eval_shape(lambda: state)
-    with checkpointing.CheckpointManager(f"{SlowBucket.url}/run") as manager:
+    options = checkpointing.Options(checkpoint_compression=False)  # these values would shrink to nothing
+    with checkpointing.CheckpointManager(f"{SlowBucket.url}/run", options) as manager:
         times = [time.perf_counter()]
         manager.save(0, state)
         manager.wait_until_finished()
@@ -156,9 +160,55 @@ def model(args: argparse.Namespace) -> None:
     print(f"  striped is {direct.job.seconds / striped.job.seconds:.2f} times as fast as direct")
 
 
+def trained(args: argparse.Namespace) -> None:
+    if not args.step:
+        print("\n`trained` needs --step.")
+        return
+    with (
+        slow_bucket(args.latency / 1000, args.bandwidth * MIB),
+        concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
+    ):
+        nbytes, found = client.submit(_contest, args.step, args.scale, args.repeats).result()
+    rows = [["", "save", "restore", "stored", "ratio"]]
+    for name, (save, restore, stored) in found.items():
+        times = [f"{x:.2f} ({x / own:.2f})" for x, own in zip((save, restore), found[OURS], strict=False)]
+        rows.append([name, *times, format_bytes(int(stored)), f"{nbytes / stored:.3f}"])
+    show(f"{format_bytes(nbytes)} at {args.latency:g} ms and {args.bandwidth:g} MiB/s; seconds", rows)
+
+
+def _contest(step: str, scale: float, repeats: int) -> tuple[int, dict[str, list[float]]]:
+    """The state's size, and each contender's median seconds to save and to restore, and its bytes."""
+    stored, mesh = checkpointing.open_checkpoint(step), jax.make_mesh((1,), ("x",))
+    leaves = [leaf for leaf in stored.leaves.values() if leaf.shape and not leaf.key_impl]
+    leaves = leaves[:: round(1 / scale)]
+    sharding = jax.NamedSharding(mesh, jax.P())
+    state = {leaf.name: jax.device_put(stored.read(leaf), sharding) for leaf in leaves}
+    template = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), state)
+    rivals = {OURS: Ours(checkpointing.Options(), ["direct"]), "orbax": Orbax(True, ["direct"])}
+    samples: dict[str, list[list[float]]] = {name: [] for name in rivals}
+    for number, (name, rival) in itertools.product(range(1 + repeats), rivals.items()):
+        folder = locate(f"{SlowBucket.url}/{name}-{number}")
+        (folder / "made").write_bytes(b"")
+        with rival.saving(folder) as saving:
+            started = time.perf_counter()
+            saving.start(state)
+            saving.wait()
+            save = time.perf_counter() - started
+        with rival.restoring(folder, template, "direct") as restoring:
+            started = time.perf_counter()
+            restored = jax.block_until_ready(restoring())
+            restore = time.perf_counter() - started
+        assert all(np.asarray(restored[x]).tobytes() == np.asarray(state[x]).tobytes() for x in state)
+        samples[name].append([save, restore, sum(folder.files().values())])
+        folder.remove()
+    medians = {name: np.median(each[1:], axis=0).tolist() for name, each in samples.items()}
+    return sum(leaf.nbytes for leaf in leaves), medians
+
+
 def _measure(bucket: SlowBucket, settings: Settings) -> Report:
-    """In one long-lived job: a bucket this slow hides what a first call costs."""
-    report = measure(f"{bucket.url}/bench", dataclasses.replace(settings, fresh=0))
+    """In one long-lived job: a bucket this slow hides what a first call costs. `trained` has compression."""
+    settings = dataclasses.replace(settings, fresh=0, flags=["checkpoint_compression=false"])
+    report = measure(f"{bucket.url}/bench", settings)
     assert report
     return report
 
@@ -175,13 +225,16 @@ def _traffic(bucket: SlowBucket, report: Report, result: Result) -> tuple[str, s
 
 
 def main() -> None:
-    parts = {"limits": limits, "streams": streams, "pause": pause, "model": model}
+    parts = {"limits": limits, "streams": streams, "pause": pause, "model": model, "trained": trained}
     parser = parser_for(__doc__, parts)
     parser.add_argument("--scale", type=float, default=1.0, help="of the states (1)")
     parser.add_argument("--latency", type=float, default=50, help="milliseconds a request (50)")
     parser.add_argument("--bandwidth", type=float, default=100, help="MiB/s for all hosts together (100)")
     parser.add_argument("--stream", type=float, default=4, help="MiB/s for each stream, in `streams` (4)")
     parser.add_argument("--repeats", type=int, default=1, help="rounds after the warm-up (1)")
+    parser.add_argument(
+        "--step", help="a checkpoint of a real run, for `trained`, which is left out without it"
+    )
     args = parser.parse_args()
     isolate("benchmarks.slow_storage")
     for name in args.parts:

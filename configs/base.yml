@@ -76,8 +76,9 @@ checkpoint_storage_concurrent_gb: 4.0
 checkpoint_storage_device_host_concurrent_gb: 8.0
 # Pack chunks into a few large files (TensorStore's OCDBT). Off: one file for each chunk.
 checkpoint_storage_use_ocdbt: true
-# Compress chunks with zstd. Weights shrink little, so this pays only on slow or costly storage.
-checkpoint_compression: false
+# Compress chunks without loss, in the background: true, false, or auto for only in gs:// and s3://.
+# Weights shrink 1.45 times in bfloat16 and 1.19 in float32, which pays where the storage is the limit.
+checkpoint_compression: auto
 # Do not write again the arrays that an earlier step of the run holds, such as frozen ones. A step stays complete:
 # it takes those files by a hard link on a disk, and by a copy on the server in a bucket.
 checkpoint_reuse_unchanged: false

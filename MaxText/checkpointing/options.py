@@ -52,7 +52,7 @@ class Options:
     checkpoint_storage_concurrent_gb: float = 4.0
     checkpoint_storage_device_host_concurrent_gb: float | None = 8.0
     checkpoint_storage_use_ocdbt: bool = True
-    checkpoint_compression: bool = False
+    checkpoint_compression: bool | Literal["auto"] = "auto"
     checkpoint_reuse_unchanged: bool = False
     checkpoint_timeout_seconds: float = 600.0
     checkpoint_device_snapshot: bool = False
@@ -109,6 +109,8 @@ def _requirement(field: dataclasses.Field[Any], value: Any) -> str | None:
     kinds = typing.get_args(field.type) or (field.type,)
     if typing.get_origin(field.type) is Literal:
         return None if value in kinds else "one of " + ", ".join(kinds)
+    if kinds == (bool, Literal["auto"]):
+        return None if isinstance(value, bool) or value == "auto" else 'True, False or "auto"'
     if kinds[0] is bool:
         return None if isinstance(value, bool) else "True or False"
     if kinds[0] is str or (value is None and len(kinds) > 1):

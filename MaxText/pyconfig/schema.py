@@ -60,7 +60,7 @@ class Config:
     checkpoint_storage_concurrent_gb: Positive
     checkpoint_storage_device_host_concurrent_gb: Positive | None
     checkpoint_storage_use_ocdbt: bool
-    checkpoint_compression: bool
+    checkpoint_compression: bool | Literal["auto"]
     checkpoint_reuse_unchanged: bool
     checkpoint_timeout_seconds: Positive
     checkpoint_device_snapshot: bool

@@ -123,6 +123,12 @@ def _boolean(text: str) -> bool:
     return _TRUTHS[text.lower()]
 
 
+def _boolean_or_auto(text: str) -> bool | str:
+    if text.lower() not in (*_TRUTHS, "auto"):
+        raise ValueError("It must be true, false or auto.")
+    return _TRUTHS.get(text.lower(), "auto")
+
+
 def _number(text: str) -> float:
     try:
         number = float(text)
@@ -158,4 +164,11 @@ def _texts(text: str) -> tuple[str, ...]:
     return tuple(items)
 
 
-_READERS = {bool: _boolean, int: _integer, float: _number, str: _string, tuple[str, ...]: _texts}
+_READERS = {
+    bool: _boolean,
+    bool | Literal["auto"]: _boolean_or_auto,
+    int: _integer,
+    float: _number,
+    str: _string,
+    tuple[str, ...]: _texts,
+}

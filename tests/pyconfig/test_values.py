@@ -33,6 +33,8 @@ def configure(request, tmp_path):
         ("packing", "False", False),
         ("packing", "no", False),
         ("checkpoint_compression", "True", True),
+        ("checkpoint_compression", "off", False),
+        ("checkpoint_compression", "Auto", "auto"),
         ("learning_rate", "1e-3", 0.001),
         ("learning_rate", "1", 1.0),
         ("steps", "10_000", 10000),

@@ -21,6 +21,7 @@ from ..arrays import tree
 from ..arrays.checksums import checksum
 from ..arrays.finite import Flaw
 from ..arrays.tree import STATE, Kind, Leaf
+from .zarr import Codec
 
 FILE = "_MANIFEST.json"
 TREE_FILE = "_TREE.json"
@@ -128,6 +129,10 @@ class Manifest:
 
     def place_of(self, path: str) -> str:
         return path.partition("/")[2] if self.is_bare else path
+
+    @property
+    def codec(self) -> Codec:
+        return None if not self.compressed else "blosc" if self.format_version >= 3 else "zstd"
 
     def narrowed(self, item: str) -> "Manifest":
         return dataclasses.replace(

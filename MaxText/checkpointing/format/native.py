@@ -178,27 +178,28 @@ class NativeCheckpoint(ManifestCheckpoint):
         found: dict[int, np.ndarray] = {}
         for item in dict.fromkeys(leaf.item for leaf, _ in chunks):
             numbers = [number for number, (leaf, _) in enumerate(chunks) if leaf.item == item]
-            into = [None if self.manifest.compressed else places.get(number) for number in numbers]
+            into = [places.get(number) for number in numbers]
             found.update(zip(numbers, self._read_tree(item, [chunks[n] for n in numbers], into), strict=True))
         return [found[number] for number in range(len(chunks))]
 
     def _read_tree(self, item: str, chunks: list[ChunkId], into: list[np.ndarray | None]) -> list[np.ndarray]:
-        folder, entries = self.folder(item), self.locate(chunks)
+        folder, entries, codec = self.folder(item), self.locate(chunks), self.manifest.codec
         names = [f"{leaf.label} (chunk {zarr.chunk_key(leaf, index)})" for leaf, index in chunks]
         if None in entries:
             raise DamageError(f"{names[entries.index(None)]} is missing")
         wanted = [
-            Wanted(name, entry.where, zarr.most_bytes(leaf), place)
+            Wanted(name, entry.where, zarr.most_bytes(leaf), None if codec else place)
             for name, entry, (leaf, _), place in zip(names, entries, chunks, into, strict=True)
             if entry and isinstance(entry.where, Span)
         ]
 
         def read() -> list[np.ndarray]:
             fetched, decoded = iter(fetch(folder, wanted)), []
-            for name, (where, crc), (leaf, _) in zip(names, filter(None, entries), chunks, strict=True):
+            located = zip(names, filter(None, entries), chunks, into, strict=True)
+            for name, (where, crc), (leaf, _), place in located:
                 stored = next(fetched) if isinstance(where, Span) else zarr.Stored.of(where)
                 try:
-                    decoded.append(zarr.decode(stored, leaf, self.manifest.compressed))
+                    decoded.append(zarr.decode(stored, leaf, codec, place))
                 except DamageError as error:
                     raise DamageError(f"{name}: {error}") from None
                 if crc not in (None, stored.checksum):

@@ -112,7 +112,7 @@ class Verification:
                 where = b"".join(
                     *fetch(stored.folder(leaf.item), [Wanted(key, where, manifest.MAX_FILE_BYTES)])
                 )
-            if where != zarr.header(leaf, stored.manifest.compressed):
+            if where != zarr.header(leaf, stored.manifest.codec):
                 raise DamageError(f"{key} is not what was written")
 
         problem = _problem(check)

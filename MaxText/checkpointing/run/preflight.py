@@ -142,7 +142,7 @@ def room_needed(step_bytes: int, have: int, options: Options) -> tuple[int, int]
     if options.checkpoint_reuse_unchanged:  # two steps are whole, and the others may add next to nothing
         more = min(more, max(1, 2 - have))
     # Compression may halve a step; a real shortage is then reported when it comes.
-    return more, more * step_bytes // (2 if options.checkpoint_compression else 1)
+    return more, more * step_bytes // (2 if options.checkpoint_compression is True else 1)
 
 
 def check_space(run: Location, step_bytes: int, have: int, options: Options) -> None:

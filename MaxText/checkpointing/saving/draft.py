@@ -96,7 +96,7 @@ def take_draft(
         process_count=channel.process_count,
         versions=versions(),
         use_ocdbt=options.checkpoint_storage_use_ocdbt,
-        compressed=options.checkpoint_compression,
+        compressed=options.checkpoint_compression is True,  # `write_step` settles auto
         items=collected.described,
         leaves=snapshot.leaves,
     )

@@ -75,7 +75,7 @@ class _Earlier:
         old = step.manifest
         self.time = old.time
         self.is_of_this_launch = (old.launch_id, old.resumed_from) == (new.launch_id, new.resumed_from)
-        if (old.use_ocdbt, old.compressed) != (new.use_ocdbt, new.compressed):
+        if (old.use_ocdbt, old.codec) != (new.use_ocdbt, new.codec):
             return
         for item in {leaf.item for leaf, _ in planned} & {leaf.item for leaf in old.leaves}:
             table, leaves = step.table(item), step.tree(item)

@@ -78,6 +78,9 @@ def write_step(
     hooks = hooks or Hooks()
     step = draft.manifest.step
     folder, phase = commit.staging(step), f"saving step {step}"
+    by_default = options.checkpoint_compression == "auto" and not folder.capabilities.file_system
+    fits = all(x.chunk_bytes <= zarr.MOST_COMPRESSED_BYTES for x in draft.manifest.leaves if x.has_chunks)
+    draft = draft.stamped(compressed=(draft.manifest.compressed or by_default) and fits)
     receipts: list[Receipt] = []
 
     def begin(progress: Progress) -> None:
@@ -266,7 +269,7 @@ def _for_orbax(draft: Draft, item: str, table: ChunkTable) -> dict[str, bytes]:
 
 def _headers(manifest: Manifest, item: str) -> dict[str, bytes]:
     arrays = (leaf for leaf in manifest.leaves if leaf.item == item and leaf.has_chunks)
-    return {zarr.header_key(leaf): zarr.header(leaf, manifest.compressed) for leaf in arrays}
+    return {zarr.header_key(leaf): zarr.header(leaf, manifest.codec) for leaf in arrays}
 
 
 def _finalize_self_saving(folder: Location, draft: Draft, progress: Progress) -> dict[str, int]:

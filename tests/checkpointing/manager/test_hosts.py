@@ -79,6 +79,18 @@ def replicas_share_the_writing_and_each_byte_is_written_once(folder):
 
 
 @scenario
+def every_mode_restores_compressed_chunks(folder):
+    values = np.arange(2**17, dtype=np.float32).reshape(512, 256)
+    options = {"checkpoint_compression": True, "checkpoint_storage_concurrent_gb": 2**-10}
+    save(folder, {"w": place(values, mesh_of((4, 2)), "x")}, **options)
+    for mode in ("direct", "single_slice", "striped"):
+        template, before = {"w": abstract(values, mesh_of((2, 4)), "y")}, array_bytes_read()
+        restored = checkpointing.load(folder, template, Options(checkpoint_restore_mode=mode, num_slices=2))
+        assert 0 < sum(gather(array_bytes_read() - before)) < values.nbytes / 2
+        assert_holds(restored["w"], values)
+
+
+@scenario
 def every_mode_is_exact_on_any_mesh_and_reads_each_chunk_once(folder):
     save(folder, state_on(mesh_of((4, 2)), "x"), checkpoint_storage_concurrent_gb=2**-10)
     permuted = mesh_of((2, 4), devices=[jax.devices()[index] for index in (5, 0, 3, 6, 2, 7, 4, 1)])

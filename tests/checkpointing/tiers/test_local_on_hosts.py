@@ -114,7 +114,7 @@ def whatever_one_slice_loses_the_other_supplies(folder):
 
 @scenario
 def a_lost_slice_costs_nothing_and_a_piece_that_is_nowhere_falls_back(folder):
-    train(folder, range(10, 13))
+    train(folder, range(10, 13), checkpoint_compression=True)
     meddle("slice", lambda: [shutil.rmtree(folder / "local" / host) for host in "01"])
     assert_resumes(folder, 12)
     meddle("third", lambda: shutil.rmtree(folder / "local/2"))
