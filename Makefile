@@ -2,6 +2,7 @@
 # make test-quick                 lint, and run the tests that start no job or server
 # make test                       lint, and run all the tests
 # make test-maxtext               run Google's MaxText on our checkpoints; needs Linux and Python 3.12
+# make test-ray                   lose and regain hosts of a Ray cluster on loopback; needs Linux
 # make test-oldest                the quick tests, on the oldest releases that setup.py allows
 # make compile-check [ARGS=...]   compile for TPUs and H100s that are not here, and check that the programs fit
 # make soak [ARGS=...]            kill and resume a job over and over
@@ -19,15 +20,16 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # The lock holds setuptools too, and a separate build environment would take the newest.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --constraint requirements.lock
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10 -rfEs
-# Google's MaxText, the oldest releases and the accelerators' compilers each get an environment of their own.
+# Google's MaxText, Ray, the oldest releases and the accelerators' compilers each get an environment of their own.
 MAXTEXT := $(VENV)-maxtext
 # The variable lets pyenv find an interpreter that is installed but not selected.
 MAXTEXT_PYTHON ?= PYENV_VERSION=3.12 python3.12
+RAY := $(VENV)-ray
 OLDEST := $(VENV)-oldest
 COMPILERS := $(VENV)-compilers
 LOCK := $(BIN)/uv pip compile --universal --upgrade --quiet --no-annotate --custom-compile-command 'make lock'
 
-.PHONY: train test-quick test test-maxtext test-oldest compile-check bytecode seaweedfs lint soak lock setup
+.PHONY: train test-quick test test-maxtext test-ray test-oldest compile-check bytecode seaweedfs lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
 # After Ctrl-C the trainer saves and leaves with status 75, which is no error.
@@ -44,6 +46,11 @@ test: lint bytecode seaweedfs
 
 test-maxtext: $(MAXTEXT)/.installed
 	tests/upstream/isolated.sh $(MAXTEXT)/bin/python -m pytest -m '' --durations 5 tests/upstream $(value ARGS)
+
+test-ray:
+	$(MAKE) $(RAY)/.dev VENV=$(RAY)
+	$(RAY)/bin/python -m pip install --quiet --constraint requirements.lock 'ray[train]==2.61.0'
+	tests/upstream/isolated.sh $(RAY)/bin/python -m pytest -m '' -s tests/elastic $(value ARGS)
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -n 2 -m 'not slow and not optional' $(value ARGS)

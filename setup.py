@@ -54,6 +54,7 @@ setup(
     extras_require={
         **FEATURES,
         "tpu": ["jax[tpu]", *GCS],
+        "ray": ["ray[train]>=2.61.0"],
         "cuda": ["jax[cuda12]", *GCS, *S3],
         "dev": [*(name for names in FEATURES.values() for name in names), *TESTS, *TOOLS],
     },

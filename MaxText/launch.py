@@ -16,6 +16,8 @@ job saves and goes on.
 
 import argparse
 import contextlib
+import functools
+import importlib.util
 import math
 import os
 import signal
@@ -23,11 +25,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
-from .launching import hosting, program
-from .launching.processes import Environments, Supervisor
+from .launching import program
+from .launching.machine import Machine, environments
+from .launching.processes import Supervisor
 from .launching.restarts import RestartPolicy
-from .runtime.errors import EXIT_PREEMPTED, CheckpointError, UsageError
-from .runtime.job import cluster
+from .runtime.errors import EXIT_PREEMPTED, EXIT_USAGE, CheckpointError, UsageError
 from .runtime.log import log_to_console, logger
 
 
@@ -40,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         chosen = program.parse(options.arguments, options.settings)
         if options.printing:
             return _print(chosen, options.printing)
-        with contextlib.closing(Supervisor(options.grace_seconds)) as supervisor:
+        with contextlib.closing(_supervisor(options)) as supervisor:
             status = _launch_until_finished(supervisor, chosen, options)
     except CheckpointError as error:
         logger.error("%s", error)
@@ -61,19 +63,15 @@ def _launch_until_finished(
 ) -> int:
     policy, reports = RestartPolicy(options.max_restarts, options.backoff_seconds), supervisor.reports
     while not supervisor.signals:
-        environments = _environments(options.processes, options.devices_per_process or 1)
-        if (
-            options.processes
-            and int(next(iter(environments.values()))["JAX_NUM_PROCESSES"]) > 1
-            and not chosen.is_our_trainer
-        ):
-            environments = {process: {**env, hosting.JOINS: "1"} for process, env in environments.items()}
         stand_by, before = options.standby and policy.restarts < policy.max_restarts, reports.saved
-        status = supervisor.run(chosen.command, environments, options.processes is not None, stand_by)
-        if not (chosen.is_our_trainer or reports.saved or reports.has_run or policy.restarts or status == 2):
+        status = supervisor.run(chosen.command, stand_by)
+        is_known = chosen.is_our_trainer or reports.saved or reports.has_run
+        if not (is_known or policy.restarts or supervisor.signals or status == EXIT_USAGE):
             logger.warning("The program has saved nothing through Orbax, so a restart begins where it did.")
         if supervisor.signals and status == 128 + signal.SIGTERM:
             break  # The program was still starting, or is not set to save: a preemption all the same.
+        if supervisor.is_resized and status in (EXIT_PREEMPTED, 128 + signal.SIGTERM):
+            continue
         if status == 0 or supervisor.signals or not options.max_restarts:
             return status
         supervisor.outwait_coordinator()
@@ -86,15 +84,22 @@ def _launch_until_finished(
     return EXIT_PREEMPTED
 
 
-def _environments(processes: int | None, devices: int) -> Environments:
-    if processes is None:
-        return {0: {}}
-    coordinator, nodes, node_rank = cluster.describe_node(os.environ) or (cluster.loopback_address(), 1, 0)
-    first, count = node_rank * processes, nodes * processes
-    return {
-        first + index: cluster.process_environment(coordinator, count, first + index, index, devices)
-        for index in range(processes)
-    }
+def _supervisor(options: argparse.Namespace) -> Supervisor:
+    if not options.ray:
+        for_launch = functools.partial(environments, options.processes, options.devices_per_process or 1)
+        return Machine(options.grace_seconds, for_launch, label=options.processes is not None)
+    if not importlib.util.find_spec("ray"):
+        raise UsageError("--ray needs Ray: install this package with its [ray] extra, on every host.")
+    from .launching.ray_driver import RayCluster
+
+    return RayCluster(options.grace_seconds, options.ray, options.devices_per_process)
+
+
+def _host_range(text: str) -> tuple[int, int]:
+    least, _, most = text.partition(":")
+    if not (least.isdecimal() and most.isdecimal() and 1 <= int(least) <= int(most)):
+        raise argparse.ArgumentTypeError("write MIN:MAX, with 1 <= MIN <= MAX")
+    return int(least), int(most)
 
 
 def _at_least(least: float, kind: type[int] | type[float]) -> Callable[[str], float]:
@@ -116,7 +121,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for flag, metavar, kind, default, text in (
         ("--processes", "N", _at_least(1, int), None, "how many processes to start on this machine"),
         ("--devices-per-process", "D", _at_least(1, int), None, "GPUs or virtual CPU devices for each (1)"),
-        ("--max-restarts", "R", _at_least(0, int), 0, "restarts after a failure or a preemption (0)"),
+        ("--max-restarts", "R", _at_least(0, int), None, "after a failure or preemption (0; on Ray, 1000)"),
+        ("--ray", "MIN:MAX", _host_range, None, "run on that many hosts of the Ray cluster at RAY_ADDRESS"),
         ("--backoff-seconds", "S", _at_least(0, float), 5, "doubled for each launch that saved nothing (5)"),
         ("--grace-seconds", "S", _at_least(0, float), 10, "time left to the peers of a failed process (10)"),
     ):
@@ -141,8 +147,12 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     options.arguments += argv[end + 1 :]
     if not (options.arguments or options.printing):
         parser.error("name a program, or a config for our trainer")
-    if options.devices_per_process and not options.processes:
+    if options.devices_per_process and not (options.processes or options.ray):
         parser.error("--devices-per-process needs --processes")
+    if options.ray and options.processes:
+        parser.error("--ray starts one process on each host, and takes no --processes")
+    if options.max_restarts is None:
+        options.max_restarts = 1000 if options.ray else 0
     return options
 
 

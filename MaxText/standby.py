@@ -16,7 +16,7 @@ from .runtime.job import launcher
 def main() -> None:
     launcher.connect(int(os.environ.pop(launcher.VARIABLE)))
     flags, words = json.loads(sys.argv[1]), sys.argv[2:]
-    ahead, is_our_trainer = json.loads(os.environ.pop(launcher.IMPORTS)), words[:2] == ["-m", TRAINER]
+    ahead, is_our_trainer = json.loads(os.environ.pop(launcher.IMPORTS, "[]")), words[:2] == ["-m", TRAINER]
     if launcher.is_called():
         ahead = []
     elif is_our_trainer:

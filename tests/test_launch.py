@@ -83,6 +83,8 @@ def test_a_single_child_gets_its_arguments_unchanged_and_no_jax_variables(launch
     ("options", "overrides", "env", "message"),
     [
         ("--processes 0", [], {}, "it must be at least 1"),
+        ("--ray 3:2", [], {}, "1 <= MIN <= MAX"),
+        ("--ray 2:3", [], {}, "its [ray] extra"),
         ("--devices-per-process 2", [], {}, "needs --processes"),
         ("--processes 2", [], {"NNODES": "2"}, "but no NODE_RANK"),
     ],

@@ -22,7 +22,7 @@ _output_lock = threading.Lock()
 
 
 class Child:
-    """Runs a command in a process group of its own, and passes its output on behind `prefix`.
+    """Runs a command in a process group of its own, and gives each line of its output to `on_output`.
 
     `on_news` gets each of its messages (see `runtime/job/launcher.py`) and, last, `{"status": N}`.
     """
@@ -31,7 +31,7 @@ class Child:
         self,
         command: Sequence[str],
         env: Mapping[str, str],
-        prefix: str,
+        on_output: Callable[[str, bytes], None],
         on_news: Callable[["Child", dict[str, Any]], None],
     ) -> None:
         self._on_news = on_news
@@ -51,8 +51,8 @@ class Child:
             )
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._threads = [
-            threading.Thread(target=_relay, args=(self.process.stdout, sys.stdout, prefix), daemon=True),
-            threading.Thread(target=_relay, args=(self.process.stderr, sys.stderr, prefix), daemon=True),
+            threading.Thread(target=_relay, args=(self.process.stdout, "stdout", on_output), daemon=True),
+            threading.Thread(target=_relay, args=(self.process.stderr, "stderr", on_output), daemon=True),
             threading.Thread(target=self._listen, daemon=True),
             threading.Thread(target=self._report_exit, daemon=True),
         ]
@@ -63,6 +63,9 @@ class Child:
         """Has it start its work."""
         with contextlib.suppress(OSError):  # it has died, which is reported
             self._line.sendall(json.dumps(variables).encode() + b"\n")
+
+    def send_signal(self, number: int) -> None:
+        self.process.send_signal(number)
 
     def tell_of_failure(self) -> None:
         with contextlib.suppress(OSError):
@@ -85,15 +88,20 @@ class Child:
         self._on_news(self, {"status": code if code >= 0 else 128 - code})
 
 
-def _relay(source: IO[bytes], target: IO[str], prefix: str) -> None:
+def _relay(source: IO[bytes], stream: str, on_output: Callable[[str, bytes], None]) -> None:
     with source:
         for line in source:
-            rest = prefix.encode() + line.removesuffix(b"\n") + b"\n"
-            with _output_lock:
-                try:
-                    while rest:
-                        rest = rest[os.write(target.fileno(), rest) :]
-                except OSError:
-                    # Ctrl-C also ends a `tee` behind us. Read on, or the child blocks before it saves.
-                    with open(os.devnull, "wb") as nowhere:
-                        os.dup2(nowhere.fileno(), target.fileno())
+            on_output(stream, line)
+
+
+def show(prefix: str, stream: str, line: bytes) -> None:
+    """Writes a whole line to our own "stdout" or "stderr"."""
+    target, rest = getattr(sys, stream).fileno(), prefix.encode() + line.removesuffix(b"\n") + b"\n"
+    with _output_lock:
+        try:
+            while rest:
+                rest = rest[os.write(target, rest) :]
+        except OSError:
+            # Ctrl-C also ends a `tee` behind us. Read on, or the child blocks before it saves.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), target)

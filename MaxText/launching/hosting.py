@@ -15,8 +15,6 @@ from .imports import Importing
 from .program import PACKAGE, STEP_TIMEOUT
 
 STAND_INS = f"{PACKAGE}.checkpointing.orbax"
-JOINS = "MAXTEXT_LAUNCHER_JOINS"
-"""Set if the launcher has made up the job, which the program cannot be expected to know of."""
 
 
 def run_as_main(words: Sequence[str]) -> None:
@@ -32,7 +30,7 @@ def run_as_main(words: Sequence[str]) -> None:
 
 class Host:
     def __init__(self, flags: Mapping[str, Any], imported: launcher.Imports) -> None:
-        self._flags, self._joins = dict(flags), bool(os.environ.pop(JOINS, ""))
+        self._flags, self._joins = dict(flags), bool(os.environ.pop(launcher.JOINS, ""))
         self._supervision: Any = None
         log_to_console(quiet=os.environ.get("JAX_PROCESS_ID", "0") != "0", timestamps=True)
         preemption.save_on_sigusr1()

@@ -1,26 +1,22 @@
-"""This machine's processes of a job, launch after launch: their signals, their end, and their standbys."""
+"""The processes of a job, launch after launch: their signals, and their end."""
 
+import abc
 import contextlib
 import dataclasses
-import json
 import queue
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from ..runtime.concurrency import clock, threads
 from ..runtime.errors import EXIT_PREEMPTED
-from ..runtime.job import launcher, lifeline
+from ..runtime.job import lifeline
 from ..runtime.log import logger
-from .child import Child
 from .restarts import job_status
 
 _TICK_SECONDS = 0.2
 _GLANCE_SECONDS = 0.01
-
-Environments = Mapping[int, Mapping[str, str]]
-"""The variables to add for each child, by process id."""
 
 
 @dataclasses.dataclass
@@ -45,7 +41,15 @@ class Reports:
             self.coordinator = tuple(address)
 
 
-class Supervisor:
+class Process(Protocol):
+    """A `Child`, on this machine or on another."""
+
+    def send_signal(self, number: int) -> None: ...
+
+    def tell_of_failure(self) -> None: ...
+
+
+class Supervisor(abc.ABC):
     """Runs children in process groups of their own, so that a signal reaches each once, through us.
 
     The first SIGTERM (or SIGHUP) is passed on and its repeats are dropped. Every SIGINT is passed on, and
@@ -58,39 +62,41 @@ class Supervisor:
         self.reports = Reports()
         self.signals: list[signal.Signals] = []
         self._grace_seconds = grace_seconds
-        self._events: queue.SimpleQueue[tuple[Child, dict[str, Any]] | signal.Signals] = queue.SimpleQueue()
-        self._standbys: dict[int, Child] = {}
+        self._events: queue.SimpleQueue[tuple[Process, dict[str, Any]] | signal.Signals] = queue.SimpleQueue()
+        self.is_resized = False
+        """Whether the last launch was ended only to go on with more hosts."""
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(signal.SIGUSR1, lambda *_: self._events.put(signal.SIGUSR1))
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             signal.signal(signal.SIGHUP, self._on_signal)
 
-    def run(
-        self, command: Sequence[str], environments: Environments, label: bool, stand_by: bool = False
-    ) -> int:
-        """Runs `command` once for each process id, waits for all, and returns the job's exit status.
+    @abc.abstractmethod
+    def _start(self, command: Sequence[str], cleanup: contextlib.ExitStack) -> dict[int, Process]:
+        """The launch's processes, by id. Their news go to `_hear`, and `cleanup` kills what is left."""
+
+    def _stand_by(self, command: Sequence[str], process: int) -> None:  # noqa: B027
+        """May prepare that process of the next launch."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def _hear(self, child: Process, news: dict[str, Any]) -> None:
+        self.reports.take(news)  # at once, since a last message may come after the status
+        self._events.put((child, news))
+
+    def run(self, command: Sequence[str], stand_by: bool = False) -> int:
+        """One launch. Returns the job's exit status.
 
         With `stand_by`, the processes of the next launch are started as soon as this one is training.
         """
-
-        def hear(child: Child, news: dict[str, Any]) -> None:
-            self.reports.take(news)  # here, since a last message may come after the status
-            self._events.put((child, news))
-
-        def start(process: int) -> Child:
-            hints = {launcher.IMPORTS: json.dumps(self.reports.imports)}
-            return Child(command, {**environments[process], **hints}, f"[{process}] " if label else "", hear)
-
-        self.reports.coordinator = None
+        self.reports.coordinator, self.is_resized = None, False
         with contextlib.ExitStack() as cleanup:
-            running = {}
-            for process, env in environments.items():
-                child = running[process] = self._living_standby(process) or start(process)
-                cleanup.callback(child.close)
-                logger.info("process %d: pid %d", process, child.process.pid, extra={"timestamp": False})
-                child.call(env)
-            statuses = self._watch(running, start if stand_by else None)
+            if not (running := self._start(command, cleanup)):  # A signal has come first.
+                return EXIT_PREEMPTED
+            statuses = self._watch(
+                running, lambda process: self._stand_by(command, process) if stand_by else None
+            )
             for process in running:
                 logger.warning("Process %d did not end by itself; killing it.", process)
         # Those that we killed say nothing about the cause, but the job is not finished without them.
@@ -110,23 +116,13 @@ class Supervisor:
                 threads.start("outwaiting", lifeline.has_died, address).done,
             )
 
-    def close(self) -> None:
-        while self._standbys:
-            self._standbys.popitem()[1].close()
-
     def _on_signal(self, number: int, _: object) -> None:
         passed_on = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
         if passed_on == signal.SIGINT or passed_on not in self.signals:
             self.signals.append(passed_on)
             self._events.put(passed_on)
 
-    def _living_standby(self, process: int) -> Child | None:
-        if (child := self._standbys.pop(process, None)) and child.process.returncode is not None:
-            child.close()
-            return None
-        return child
-
-    def _watch(self, running: dict[int, Child], start_standby: Callable[[int], Child] | None) -> list[int]:
+    def _watch(self, running: dict[int, Process], on_running: Callable[[int], None]) -> list[int]:
         """Takes children out of `running` as they end, and returns their statuses in that order."""
         statuses: list[int] = []
         deadline, process_of = float("inf"), {child: process for process, child in running.items()}
@@ -137,22 +133,22 @@ class Supervisor:
                 continue
             if isinstance(event, signal.Signals):
                 for child in running.values():
-                    child.process.send_signal(event)
+                    child.send_signal(event)
                 if self.signals.count(signal.SIGINT) > 1:
                     deadline = min(deadline, clock.now() + self._grace_seconds)
                 continue
             process, news = process_of.get(event[0]), event[1]
             if process is None:  # a standby, or one that was killed at the end of an earlier launch
                 continue
-            if news.get("running") and start_standby and process not in self._standbys:
-                self._standbys[process] = start_standby(process)
-            if "status" in news:
+            if news.get("running"):
+                on_running(process)
+            if "status" in news and process in running:
                 del running[process]
                 statuses.append(news["status"])
                 deadline = min(deadline, clock.now() + self._ended(process, news["status"], running))
         return statuses
 
-    def _ended(self, process: int, status: int, others: Mapping[int, Child]) -> float:
+    def _ended(self, process: int, status: int, others: Mapping[int, Process]) -> float:
         """Returns how long the others have from now."""
         if status in (0, EXIT_PREEMPTED):
             return self.reports.patience["saving"]

@@ -12,6 +12,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 
+from ...launching.machine import Machine
 from ...launching.processes import Supervisor
 from ...runtime.errors import EXIT_USAGE, CheckpointError, UsageError
 from ...runtime.job import cluster
@@ -32,7 +33,7 @@ def measure(directory: str | os.PathLike[str], settings: Settings) -> Report | N
     on_disk = place.capabilities.file_system
     if settings.torch and not on_disk:
         raise UsageError("--torch measures a file system.")
-    with _supervisor() as supervisor, _scratch(place) as scratch:
+    with _supervisor(settings) as supervisor, _scratch(place) as scratch:
         launch = functools.partial(_launch, supervisor, settings, scratch)
         steady = launch(list(turns(settings, on_disk, range(settings.repeats + 1))))
         fresh = [launch([turn]) for turn in turns(settings, on_disk, range(1, settings.fresh + 1))]
@@ -45,7 +46,7 @@ def _launch(supervisor: Supervisor, settings: Settings, scratch: Location, some:
         orders, report = pathlib.Path(mailbox, "orders.json"), pathlib.Path(mailbox, "report.json")
         orders.write_text(json.dumps([settings, str(scratch), some], default=dataclasses.asdict))
         command = [sys.executable, "-m", f"{__package__}.worker", str(orders), str(report)]
-        status = 0 if supervisor.signals else supervisor.run(command, _environments(settings), label=False)
+        status = 0 if supervisor.signals else supervisor.run(command)
         if supervisor.signals:
             raise KeyboardInterrupt
         if status:
@@ -55,11 +56,11 @@ def _launch(supervisor: Supervisor, settings: Settings, scratch: Location, some:
 
 
 @contextlib.contextmanager
-def _supervisor() -> Iterator[Supervisor]:
+def _supervisor(settings: Settings) -> Iterator[Supervisor]:
     """It takes the signals until the clean-up is over, and then gives them back."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
-        yield Supervisor(_GRACE_SECONDS)
+        yield Machine(_GRACE_SECONDS, lambda: _environments(settings), label=False)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

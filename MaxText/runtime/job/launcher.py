@@ -23,6 +23,8 @@ from ..concurrency import threads
 
 VARIABLE = "MAXTEXT_LAUNCHER_FD"
 IMPORTS = "MAXTEXT_LAUNCHER_IMPORTS"
+JOINS = "MAXTEXT_LAUNCHER_JOINS"
+"""Set if the launcher has made up the job, which a program cannot be expected to know of."""
 _LOST_A_PEER = 128 + signal.SIGABRT  # as when JAX ends a process for that reason
 
 Imports = Sequence[tuple[str, Mapping[str, str]]]
