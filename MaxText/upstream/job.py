@@ -16,11 +16,11 @@ class Job:
     """A launch, as one process sees it.
 
     Attributes:
-        precious: what must be closed however the loop ends.
+        resources: what must be closed however the loop ends.
     """
 
     def __init__(self) -> None:
-        self.precious = contextlib.ExitStack()
+        self.resources = contextlib.ExitStack()
         self._ending = "finishing"
 
     def run(self, loop: Callable[[], None], options: Options) -> None:
@@ -30,11 +30,11 @@ class Job:
             if options.enable_checkpointing and options.enable_autocheckpoint:
                 signals.enter_context(preemption.listening())  # already while the model is being built
             watch = FailureWatch()
-            watch.clean_up = self.precious.close
+            watch.clean_up = self.resources.close
             try:
                 farewell = Channel(options.checkpoint_timeout_seconds)
                 loop()
-                self.precious.close()
+                self.resources.close()
                 farewell.run(self._ending, lambda _: None)
                 watch.dismiss()
             except BaseException as error:

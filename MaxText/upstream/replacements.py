@@ -84,7 +84,7 @@ class _Replacements:
             raise UsageError("Checkpoints need a run_name and a base_output_directory, or a checkpoint_dir.")
         cloud_logger = self._theirs.checkpointing.setup_checkpoint_logger(config)
         manager = Checkpointer(config, mesh, self._options, cloud_logger, self._allowed.allow_partial_restore)
-        return self._job.precious.enter_context(manager)
+        return self._job.resources.enter_context(manager)
 
     def create_rampup(self, original: Original, config: Any, checkpoint_manager: Any) -> Any:
         """MaxText sets its growing batch size by the newest step, before we know which one is good."""

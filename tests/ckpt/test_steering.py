@@ -151,3 +151,21 @@ def test_a_launched_trainer_saves_on_sigusr1_and_on_request_and_stays_stopped(tm
         assert (result.returncode, job.transcript().count("process 0: pid")) == (0, 1), job.transcript()
     assert run.steps() == [signalled, asked, last]
     assert [step for step, _, _ in run.history()] == list(range(last + 1))
+
+
+def test_a_stop_outlasts_a_rollback(tmp_path, quickly):
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        states.manager(tmp_path, checkpoint_period=0) as job,
+    ):
+        job.save(0, {"w": 0})
+        asked = pool.submit(steering.ask, job.directory, "stop", 60)
+        for step in itertools.count(1):
+            if job.should_save(step):  # the step that takes the request turns out to be a spike
+                break
+            time.sleep(0.005)
+        job.rewind(0)
+        job.restore()
+        assert job.save(1, {"w": 1})
+        assert (job.reached_preemption(1), job.stop_requested) == (True, True)
+    assert asked.result() == 1

@@ -77,6 +77,14 @@ class Position:
         self.state = state
 
 
+class Counter(Position):
+    """Batch N is the number N."""
+
+    def __next__(self):
+        self.state += 1
+        return self.state - 1
+
+
 def manager(folder, **options):
     """Saves at every step unless told otherwise."""
     return checkpointing.CheckpointManager(

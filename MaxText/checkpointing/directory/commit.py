@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.concurrency.progress import Progress
-from ...runtime.errors import UsageError
+from ...runtime.errors import SupersededError, UsageError
 from ...runtime.log import logger
 from ...runtime.storage import Location
+from ..format import manifest
 from ..format.orbax_metadata import MARKER, MARKER_TEXT
 from . import listing
 from .listing import NOTE, OUR_TEMPORARY, SET_ASIDE, State, StepFolder, StepNames
@@ -37,6 +38,7 @@ class Commit(abc.ABC):
     run: Location
     launch_id: str
     names: StepNames = dataclasses.field(default_factory=StepNames)
+    _begun: set[int] = dataclasses.field(default_factory=set, compare=False)
 
     def target(self, step: int) -> Location:
         """Where a step is once it counts."""
@@ -62,6 +64,7 @@ class Commit(abc.ABC):
                 "%s was in the way of step %d, and was set aside as %s.", found.location, step, moved
             )
         self._open(self.staging(step), mode)
+        self._begun.add(step)
 
     @abc.abstractmethod
     def _open(self, staging: Location, mode: int | None) -> None: ...
@@ -158,10 +161,18 @@ class ByMarker(Commit):
         (staging / NOTE).remove_file()
 
     def discard(self, step: int, guard: Guard, progress: Progress) -> None:
-        guard()  # a newer launch may be writing the same step
+        try:
+            guard()  # a newer launch may be writing the same step
+        except SupersededError:
+            # It may have erased our note. What we have written since then must not pass for a step.
+            names = set(self.staging(step).children())
+            if step in self._begun and names and not {NOTE, MARKER} & names:
+                self._open(self.staging(step), None)
+            raise
         found = listing.examine(self.staging(step), step)
         if found.ours and found.state is State.UNFINISHED:
             # The note stays until the next launch, so that an upload which arrives late makes no step.
+            (found.location / manifest.FILE).remove_file()
             found.location.remove_files(found.location.files().keys() - {NOTE}, progress)
 
     def retire(self, folder: Location) -> Location:

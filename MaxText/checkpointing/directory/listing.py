@@ -16,6 +16,8 @@ from ..format.stock import old_layouts
 from ..format.stock.checkpoint import ARRAY_FILES
 
 SET_ASIDE = "set_aside"
+OVERTAKEN = "overtaken"
+"""Why the run's last steps were set aside: for a job that goes on from one which the folder does not hold."""
 NOTE = "_UNFINISHED"
 """In a folder that is being written or erased in place. It holds the id of the launch that does so."""
 OUR_TEMPORARY = f"{TEMPORARY}-maxtext-"
@@ -119,9 +121,11 @@ def scan_set_aside(run: Location) -> list[StepFolder]:
     return for_each(set_aside_in(run), look)
 
 
-def examine(location: Location, step: int, was_committed: bool = False) -> StepFolder:
+def examine(
+    location: Location, step: int, was_committed: bool = False, names: list[str] | None = None
+) -> StepFolder:
     """A step that `was_committed` and has lost its marker still counts, so that a restore reports damage."""
-    names = location.entries()
+    names = location.entries() if names is None else names
     if is_unfinished(location, names):
         ours = OUR_TEMPORARY in location.name or any(name.startswith(NOTE) for name in names)
         return StepFolder(step, location, State.UNFINISHED, ours)
@@ -133,16 +137,19 @@ def examine(location: Location, step: int, was_committed: bool = False) -> StepF
 
 
 def is_unfinished(location: Location, names: list[str]) -> bool:
-    """Whether a folder with these contents says so itself. A kill may have left the note half written."""
+    """Whether a folder with these contents says so itself. A kill may have left the note half written.
+
+    The marker outweighs the note, unless it is that of a failed save, and has arrived after the clean-up.
+    """
     noted = NOTE in names or (len(names) == 1 and names[0].startswith(NOTE))
-    return TEMPORARY in location.name or (noted and MARKER not in names)
+    return TEMPORARY in location.name or (noted and not {MARKER, manifest.FILE} <= set(names))
 
 
-def _state(location: Location, names: list[str], without_marker: State) -> State:
+def _state(location: Location, names: list[str], unproved: State) -> State:
     if MARKER in names:
-        return State.COMMITTED
+        return unproved if names == [MARKER] else State.COMMITTED
     if manifest.FILE in names:
-        return without_marker
+        return unproved
     if STEP_METADATA in names:
         return State.COMMITTED if _has_commit_time(location) else State.UNFINISHED
     if location.is_link and not location.exists():
@@ -155,11 +162,11 @@ def _state(location: Location, names: list[str], without_marker: State) -> State
         (_TREE_FILES | ARRAY_FILES) & set((location / name).children()) for name in names[:16]
     ):
         return State.COMMITTED
-    if not location.files():
+    if not (names and location.files()):
         return State.EMPTY
     # What a cleaner has left of a step counts, so that a restore reports its damage.
     remains = {*STATE_NAMES, manifest.ITERATOR} & set(names)
-    return without_marker if any((location / name).children() for name in remains) else State.OTHER
+    return unproved if any((location / name).children() for name in remains) else State.OTHER
 
 
 def _has_commit_time(location: Location) -> bool:
@@ -178,8 +185,9 @@ def lookalikes(run: Location) -> list[str]:
     if {manifest.FILE, manifest.TREE_FILE, STEP_METADATA, TREE_METADATA} & set(names):
         return [f"{run} is itself a checkpoint; name the folder above it"]
     found = for_each(names, lambda name: _lookalike(run / name))
-    damaged = [x.location for x in scan_set_aside(run) if ".damaged." in x.location.name]
-    return [*filter(None, found), *(f"{location} was set aside as damaged" for location in damaged)]
+    aside = {x.location: x.location.name.split(".")[1] for x in set_aside_in(run)}
+    found += [f"{x} was set aside as {why}" for x, why in aside.items() if why in ("damaged", OVERTAKEN)]
+    return list(filter(None, found))
 
 
 def _lookalike(location: Location) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.concurrency.progress import Progress
 from ...runtime.errors import UsageError
 from ...runtime.log import format_bytes
 from ...runtime.storage import PARTIAL_SUFFIX, Location
@@ -41,10 +42,11 @@ def require_free(folder: Location, nbytes: int) -> None:
         raise UsageError(f"This needs {format_bytes(nbytes)}, and {folder} has {format_bytes(free)} free.")
 
 
-def unshare(older: Location, newer: Location) -> None:
+def unshare(older: Location, newer: Location, progress: Progress) -> None:
     """Gives `newer` a copy of each file that the two have in common."""
     theirs = _files(older) if older.capabilities.file_system else {}
     for name in newer.files() if theirs else ():
         if (file := newer / name).file_id() in theirs:
             file.copy_to(copy := newer / (name + PARTIAL_SUFFIX))
             copy.rename(file)
+            progress.advance()

@@ -43,9 +43,9 @@ class StepInfo:
         return dataclasses.replace(self, metrics={**(self.metrics or {}), **later}) if later else self
 
 
-def read_info(step: Location) -> StepInfo:
+def read_info(step: Location, names: list[str] | None = None) -> StepInfo:
     """Raises `DamageError` for a step of ours whose manifest is not sound."""
-    names = step.entries()
+    names = step.entries() if names is None else names
     if manifest.FILE in names:
         info = StepInfo.of(read_manifest(step), ours=not step.is_link)
     elif finding.was_ours(step, names):

@@ -120,7 +120,10 @@ class NativeCheckpoint(ManifestCheckpoint):
 
     def check_file(self, path: str) -> None:
         """Takes a path that the manifest names."""
-        what = self.path_of(path)
+        what, (item, _, name) = self.path_of(path), path.partition("/")
+        if name and item in self.items and self.items[item].kind is not ItemKind.FILES:
+            self.file(item, name)  # in one request, where a stream takes two
+            return
         file = self.location / what
         twice_if_damaged(
             lambda: reading(what, lambda: self._require(path, checksum_of_file(file))), lambda: [file]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..run import Ledger, Skips, base_of
+from ..run import Ledger, Skips
 from .skipping import Skipper, iterators_among
 
 
@@ -12,7 +12,7 @@ class Loop:
 
     Attributes:
         base: the restored step that the program goes on from, until it first saves.
-        in_hand: the steps that it is known to have: the one saved last, and those restored since.
+        current: the step that it has saved to the run's folder or restored last. Saving it again is skipped.
     """
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Loop:
         self.base: int | None = None
         self.resumed_from: int | None = None
         self.first_step: int | None = None
-        self.in_hand: set[int] = set()
+        self.current: int | None = None
         self.knows_the_run = False
         """Whether it has saved, or asked for a restore."""
         self._last_step: int | None = None
@@ -35,14 +35,17 @@ class Loop:
             self.skipper.after_restore(skips, step, iterators)
         else:
             self._restored.append(step)
-        self.in_hand.add(step)
+        self.current = step
 
     def reach(self, step: int) -> None:
-        """The program has trained `step`, which shows what it has made of its restores."""
+        """The program has trained `step`, which shows what it has made of its restores.
+
+        One that only looks at an older step, and goes on counting where it was, has not gone back.
+        """
         if self._restored:
             own = self.base if self._last_step is None else self._last_step
-            base = base_of([*self._restored, *(() if own is None else [own])], step)
-            if base != own and base <= step:
+            base = max((x for x in (*self._restored, own) if x is not None and x <= step), default=None)
+            if base is not None and base != own:
                 self._go_on_from(base)
                 self.skipper.after_restore(Skips(), base, [])
         self._restored, self._last_step = [], step
@@ -51,4 +54,3 @@ class Loop:
 
     def _go_on_from(self, step: int) -> None:
         self.base = self.resumed_from = step
-        self.in_hand = {step}

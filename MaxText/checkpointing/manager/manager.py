@@ -29,7 +29,7 @@ from .reader import Disabled, Reader, Setup
 from .writer import Writer
 
 _late_writers: dict[Location, "CheckpointManager"] = {}
-"""Orbax programs leave managers open. Among those that began as readers, this one has the folder."""
+"""This process's stand-ins are one job, and take a folder over from each other. This one wrote there last."""
 
 
 class CheckpointManager:
@@ -91,6 +91,7 @@ class CheckpointManager:
             with preemption.listening() if catches else contextlib.nullcontext():
                 if other := _late_writers.get(self.directory):
                     other.close()
+                    self.role.ticket = self.role.ticket and max(self.role.ticket, other.role.ticket or "")
                 self.role = Writer(self.role)
             _late_writers[self.directory] = self
         return self.role
@@ -102,7 +103,8 @@ class CheckpointManager:
 
     def _warn_if_absent(self) -> None:
         with contextlib.suppress(OSError):  # the first real read reports that
-            if self.options.enable_checkpointing and jax.process_index() == 0 and not self.directory.exists():
+            looks = self.options.enable_checkpointing and jax.process_index() == 0
+            if looks and not (self.directory.entries() or self.directory.exists()):
                 logger.warning(
                     "%s does not exist. It has no steps, unless a trainer is about to create it.",
                     self.directory,
@@ -338,6 +340,7 @@ class CheckpointManager:
 
         Raises:
             UsageError: there is no such step, or it has no data to skip.
+            DamageError: it is the run's oldest step, which is therefore read first, and is damaged.
         """
         self._as_writer().rewind(step, skip, skip_after, cause or f"rewound to step {step}")
 
@@ -353,8 +356,6 @@ class CheckpointManager:
 
     def _leave(self, cause: str | None, error: BaseException | None) -> None:
         role = self.role
-        if _late_writers.get(self.directory) is self:
-            del _late_writers[self.directory]
         self._closed = not role.setup.conventions.like_orbax
         try:
             if os.getpid() == self._pid:  # a forked child has only a copy, with none of its threads
@@ -363,6 +364,7 @@ class CheckpointManager:
             if isinstance(role, Writer) and not self._closed:  # Orbax programs go on using closed managers
                 role.loop.ledger = Ledger()
                 self.role = Reader(role.setup, role.loop, role.history)
+                self.role.ticket = role.ticket
 
     def __enter__(self) -> Self:
         return self

@@ -37,6 +37,10 @@ class Saver:
         self._local_lane = Lane(self.local, options, on_event) if self.local else None
         self._last_local: int | None = None
         self._planned: dict[int, Step] = {}
+        self._had: set[int] = set()
+        """The run's steps as the last save began. Unlike the history, no other thread changes it."""
+        self._due: int | None = None
+        """What `missed` would be, were the last save to the run's folder cut off."""
         self.missed: int | None = None
         threads.keep_spare(16)
 
@@ -70,7 +74,8 @@ class Saver:
     def is_due_locally(self, step: int) -> bool:
         """A step that batches are skipped after goes to the run's folder only. Were a launch to resume it
         from here and save it there, that would be with the skip done."""
-        due = self.local is not None and self.local.is_due(step) and step != self._last_local
+        is_there = step == self._last_local and self._loop.base in (None, step)
+        due = self.local is not None and self.local.is_due(step) and not is_there
         return due and not self._run.history.skips.after(step)
 
     def save(self, contents: Contents, durably: bool) -> bool:
@@ -78,20 +83,19 @@ class Saver:
 
         Returns whether it did that.
         """
-        called, step = time.perf_counter(), contents.step
-        if durably and step in self._loop.in_hand:
-            self._lane.finish()
-        if durably and self._setup.conventions.like_orbax and step in self._run.history.steps:
-            self.relist()  # someone may have removed it since
-        if step in self._loop.in_hand and step in self._run.history.steps:
+        called, step, phase = time.perf_counter(), contents.step, f"saving step {contents.step}"
+        is_repeat, is_known = step == self._loop.current, step in self._had or step in self._run.history.steps
+        if durably and (is_repeat or (is_known and self._setup.conventions.like_orbax)):
+            self.relist(phase)  # its save may have failed, or someone may have removed it since
+        if is_repeat and step in self._run.history.steps:
             durably = False
         elif self.is_due_locally(step):
-            self._save_locally(contents, called, step if durably else self._lane.step)
+            self._save_locally(contents, called, durably)
             called = time.perf_counter()
         if not durably:
             self.poll()
             return False
-        with self._channel.preparing(phase := f"saving step {step}"):
+        with self._channel.preparing(phase):
             self._lane.finish()
             self._run.raise_if_superseded()
             self._require_newest(step)
@@ -100,19 +104,24 @@ class Saver:
         if period and self.missed is not None and self.missed % period == 0 and step % period:
             loose[pins.FILE] = pins.TEXT  # it stands in for a step that was to be kept
         self._planned = self._run.planned(draft.manifest)
-        self._loop.in_hand, self.missed = {step}, None
+        self._had, self._due = {*self._run.history.steps, step}, self._first_unsaved(step)
+        self._loop.current, self.missed = step, None
         self._lane.start(dataclasses.replace(draft, loose_files=loose), called)
         if not self._options.async_checkpointing:
             self._lane.finish()
         return True
 
-    def _save_locally(self, contents: Contents, called: float, due_step: int | None) -> None:
+    def _first_unsaved(self, step: int) -> int:
+        return step if self.missed is None else self.missed
+
+    def _save_locally(self, contents: Contents, called: float, also_durably: bool) -> None:
         self._finish_local()
         if not (self.local and self._local_lane) or self.local.is_given_up:
             return
         with self._channel.preparing(phase := f"saving step {contents.step} locally"):
             self._require_newest(contents.step)
-        draft = self._draft(phase, contents, self.local).stamped(due_step=due_step)
+        draft = self._draft(phase, contents, self.local)
+        draft = draft.stamped(due_step=self._first_unsaved(contents.step) if also_durably else self._due)
         self.local.mirror.add_copies(self._channel, phase, draft.source)
         self._last_local = contents.step
         self._local_lane.start(draft, called)
@@ -143,14 +152,14 @@ class Saver:
             moved = run.change(
                 channel,
                 f"going back to step {base}",
-                lambda launch, progress: list(rewinding.go_back(launch, base, progress=progress)),
+                lambda launch, progress: list(rewinding.go_back(launch, base, None, None, progress)),
             )
             if channel.is_leader:
                 logger.warning(
                     "This program goes on from step %d, so %s went to set_aside/.", base, name_steps(moved)
                 )
         run.begin_branch(base)
-        loop.base, loop.knows_the_run = None, True
+        loop.base, loop.knows_the_run, self._due, self._last_local = None, True, None, None
 
     def _require_no_other_run(self, new: Manifest) -> None:
         offers = self.local.offers(self._channel) if self.local else []
@@ -174,8 +183,9 @@ class Saver:
                 "or use another folder."
             )
 
-    def relist(self) -> None:
-        with self._channel.preparing(f"listing {self._run.location}"):
+    def relist(self, phase: str) -> None:
+        """Waits for the running saves, and takes in what others have done to the folder."""
+        with self._channel.preparing(phase):
             self.wait()
         self._run.look(self._channel)
 

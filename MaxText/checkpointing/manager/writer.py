@@ -20,7 +20,7 @@ from ..options import Options
 from ..restoring.array_reader import check_mode
 from ..restoring.step_reader import Request, Restored
 from ..restoring.template import with_devices
-from ..run import History, Launch, SharedRun, Step, requests, rewinding
+from ..run import History, Launch, SharedRun, Step, lease, requests, rewinding
 from ..run.launches import status
 from ..saving.draft import Contents
 from . import at_exit
@@ -51,15 +51,16 @@ class Writer(Reader):
                 self._channel, setup.location, options, setup.conventions, reader.ticket, self._ledger
             )
             resources.callback(self._run.close)
+            self.ticket = lease.ticket_after(self._run.ticket)  # for opening again, once it was closed
             resources.push(self._record_end)
-            if self.loop.in_hand:
+            if self.loop.current is not None:
                 self._run.claim(self._channel)
             self._schedule.obey(self._run.launch.lease.mailbox if self._run.launch else None)
             self._saver = Saver(self._channel, self._run, setup, self.loop, self._report)
             hooks: list[tuple[set[Any], Any]] = [
                 (at_exit.closers(), self.close),
                 (failure.unfinished_work, self._saver.settle),
-                (failure.last_words, self._record_failure),
+                (failure.listeners, self._record_failure),
             ]
             for registry, entry in hooks:
                 registry.add(entry)
@@ -218,9 +219,9 @@ class Writer(Reader):
                 restored = resume.newest()
         # Only now that an older step has proved good, so that no restart finds none.
         for damaged in resume.damaged:
-            where = (
-                f", which was set aside as {self._set_aside(damaged)}" if damaged in run.history.steps else ""
-            )
+            where, move = "", functools.partial(_set_aside, damaged)
+            if damaged in run.history.steps:
+                where = ", which was set aside as " + run.change(channel, f"moving step {damaged}", move)
             resume.warn(
                 f"Falling back to step {restored and restored.step} from the damaged step {damaged}{where}."
             )
@@ -230,19 +231,19 @@ class Writer(Reader):
 
     # Changing the run
 
-    def _change(self, phase: str, steps: Collection[int], deed: Callable[[Launch, Progress], Any]) -> Any:
-        self._saver.relist()
+    def _change(self, phase: str, steps: Collection[int], action: Callable[[Launch, Progress], Any]) -> Any:
+        self._saver.relist(phase)
         for step in steps:
             self._folder(self._run.history, step)
         self._run.claim(self._channel)
-        return self._run.change(self._channel, phase, deed)
+        return self._run.change(self._channel, phase, action)
 
     def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         def add(progress: Progress) -> None:
             requests.score(self._folder(self._run.history, step), metrics)
 
-        self._saver.relist()
-        self._channel.lead(f"adding metrics to step {step}", add)
+        self._saver.relist(phase := f"adding metrics to step {step}")
+        self._channel.lead(phase, add)
         self._run.look(self._channel)
 
     def hold(self, steps: Collection[int]) -> None:
@@ -252,18 +253,13 @@ class Writer(Reader):
         self._change(f"deleting step {step}", [step], lambda launch, progress: launch.delete(step, progress))
 
     def set_aside(self, step: int) -> str:
-        self._change(f"setting step {step} aside", [step], lambda launch, _: None)
-        return self._set_aside(step)
-
-    def _set_aside(self, step: int) -> str:
-        def move(launch: Launch, progress: Progress) -> str:
-            return str(launch.set_aside(step, "damaged", progress))
-
-        return self._run.change(self._channel, f"setting step {step} aside", move)
+        return self._change(f"setting step {step} aside", [step], functools.partial(_set_aside, step))
 
     def rewind(self, step: int, skip: int | None, skip_after: int | None, cause: str) -> None:
         def go_back(launch: Launch, progress: Progress) -> None:
-            rewinding.require_step(launch.run, step, skip, skip_after)
+            target = rewinding.require_step(launch.run, step, skip, skip_after)
+            if step == min(launch.history.steps):  # the restore that follows has no other to fall back to
+                rewinding.require_good(target, step, progress)
             rewinding.go_back(launch, step, skip, skip_after, progress)
 
         self._change(f"rewinding to step {step}", [step], go_back)
@@ -297,3 +293,7 @@ class Writer(Reader):
         self._ledger.blame(error)
         self._ledger.end(f"failed: {error}")
         self._run.close()
+
+
+def _set_aside(step: int, launch: Launch, progress: Progress) -> str:
+    return str(launch.set_aside(step, "damaged", progress))

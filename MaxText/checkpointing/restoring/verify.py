@@ -183,9 +183,9 @@ def _check_files(stored: NativeCheckpoint) -> list[Damage]:
     return [Damage(path, None, problem) for path, problem in sorted(problems.items()) if problem]
 
 
-def first_damage(step: Location) -> str | None:
+def first_damage(step: Location, on_progress: Callable[[int], None] = lambda nbytes: None) -> str | None:
     """Reads all of it. None if it is good."""
     try:
-        return next((found.problem for found in Verification(step).run()), None)
+        return next((found.problem for found in Verification(step).run(on_progress)), None)
     except DamageError as error:
         return str(error)

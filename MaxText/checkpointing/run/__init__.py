@@ -5,7 +5,7 @@ It may import `tiers` and all below it.
 
 from . import requests, retention, rewinding, view
 from .conventions import Conventions
-from .history import History, Step, base_of
+from .history import History, Step
 from .launch import Launch
 from .launches import lease, skips, steering
 from .launches.lease import Record
@@ -31,7 +31,6 @@ __all__ = [
     "Skips",
     "Step",
     "View",
-    "base_of",
     "lease",
     "requests",
     "retention",

@@ -135,11 +135,3 @@ class History:
             Skips.of(content["skips"]),
             content["remains"],
         )
-
-
-def base_of(in_hand: Collection[int], step: int) -> int:
-    """Which of the steps that a program has trained or restored it continues, given that it comes to `step`.
-
-    One that only looks at an older step, and goes on counting where it was, has not gone back.
-    """
-    return max([x for x in in_hand if x <= step] or in_hand, default=-1)

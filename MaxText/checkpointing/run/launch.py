@@ -7,6 +7,7 @@ counting. So no reader believes in a step that is being erased, and a launch tha
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Collection, Iterator
 
@@ -25,6 +26,8 @@ from .launches import lease, sealed, skips, status
 from .retention import Keep
 from .view import View
 
+_RECHECKED = 4  # spared folders at each save, so that its cost does not grow with their number
+
 
 class Launch:
     """Creating it tries the storage, in a scratch folder. Nothing of the run changes before `claim`."""
@@ -33,7 +36,8 @@ class Launch:
         self.run, self._conventions, self._timeout = run, conventions, timeout
         self.lease, self.history = hold, History()
         self._stored, self._storing = History(), threading.Lock()
-        self._spared: set[Location] = set()
+        self._spared: list[Location] = []
+        """Folders that retention had to keep, such as pinned ones. They are looked at again in this order."""
         self._janitor = Janitor(self.lease.check)
         try:
             (self.lease.scratch / preflight.TOKEN).write_bytes(self.lease.launch_id.encode())
@@ -44,7 +48,7 @@ class Launch:
             raise preflight.refusal(run, error) from error
         self.commit = commit.strategy(self.renames_folders)(run, self.lease.launch_id, conventions.names)
 
-    def claim(self) -> str:
+    def claim(self, progress: Progress) -> str:
         """Stops any older job, and begins to clear what killed launches have left. Returns the run's id."""
         try:
             last = (records := self.lease.check()).newest()
@@ -62,7 +66,7 @@ class Launch:
         for leftover in leftovers:
             with self._tolerating(leftover):
                 self._erase_later(self.commit.disarm(leftover))
-        self._clear_marks(view)
+        self._clear_marks(view, progress)
         for x in view.folders:
             if (
                 x.state is State.OTHER
@@ -78,22 +82,24 @@ class Launch:
         authors = [step.info.author for step in steps if step.ours and step.info.author]
         return authors[-1].partition(".")[0] if authors else commit.new_id()
 
-    def look(self) -> View:
+    def look(self, progress: Progress) -> View:
         """Takes in what others have done to the folder."""
         own, going = self.history if self.lease.record else None, [x.name for x in self._janitor.pending()]
         view = View(self.run, self._conventions, own, going)
+        progress.advance()  # if this has stalled and was given up, the job has gone on, and the view is stale
         self.history = view.history.in_order(list(own.steps) if own and self._conventions.like_orbax else ())
         if own:
-            self._clear_marks(view)
+            self._clear_marks(view, progress)
         return view
 
-    def _clear_marks(self, view: View) -> None:
+    def _clear_marks(self, view: View, progress: Progress) -> None:
         for folder in view.damaged:
             self.history = self.history.releasing([folder.step])
-            self._let_go()
-            moved = self.commit.set_aside(folder, "damaged", Progress())
+            self._record_removal()
+            moved = self.commit.set_aside(folder, "damaged", progress)
             self.lease.ledger.damaged += 1
             logger.warning("The damaged step %d was set aside as %s.", folder.step, moved)
+            self._separate_newest(progress)
         for note in requests.notes(view.records, "damaged") if self._conventions.like_orbax else ():
             (view.records.folder / note[0]).remove_file()
 
@@ -104,7 +110,7 @@ class Launch:
                 self.lease.history_file.write_bytes(sealed.encode("history", history.encode()))
                 self._stored = history
 
-    def _let_go(self) -> None:
+    def _record_removal(self) -> None:
         """Precedes the removal of the steps that the history no longer has."""
         self.store()
         self.lease.check()
@@ -119,10 +125,10 @@ class Launch:
         if short or self.commit.target(step) in pending:
             self.wait_for_deletions(progress)
 
-    def retain(self, saved: int, keep: Keep | None) -> None:
+    def retain(self, saved: int, keep: Keep | None, progress: Progress) -> None:
         """After a commit: lets go of the steps that `keep` does not name, but for those that must stay."""
         known = self.history.steps
-        view = self.look()
+        view = self.look(progress)
         if not self._conventions.like_orbax:  # a later step can only be a superseded job's, or a person's
             self.history = self.history.hiding(
                 [x for x in self.history.steps if x > saved and x not in known]
@@ -130,33 +136,39 @@ class Launch:
         folders = {number: self.run / step.name for number, step in self.history.steps.items()}
         going = folders.keys() - set(keep(self.history.steps)) if keep else set()
         going -= {last_finite.step_to_keep(folders, going)}
-        doomed = sorted(step for step in going if folders[step] not in self._spared)
-        free = for_each(doomed, lambda step: self._may_go(folders[step]))
-        gone = [step for step, is_free in zip(doomed, free, strict=True) if is_free]
+        del self._spared[:_RECHECKED]
+        unwanted = sorted(step for step in going if folders[step] not in self._spared)
+        free = for_each(unwanted, lambda step: self._may_go(folders[step]), progress)
+        gone = list(itertools.compress(unwanted, free))
         self.history = self.history.releasing(gone)
-        self._let_go()
-        for_each([folders[step] for step in gone], self._delete_or_warn)
+        self._record_removal()
+        for_each([folders[step] for step in gone], lambda step: self._expire(step, progress))
         view.records.folder.remove_files(view.scored)
         if keep and listing.SET_ASIDE in view.names:
             self._bound_set_aside(saved)
 
     def _may_go(self, step: Location) -> bool:
         """By what the folder is now: someone may have replaced or protected it since we last looked."""
+        if pins.is_pinned(step):
+            self._spared.append(step)
+            return False
         now = listing.examine(step, 0, was_committed=True)
         if now.state is not State.COMMITTED or not (now.ours or self._conventions.like_orbax):
             return False
         if not step.is_link and step.is_write_protected:
-            logger.warning("%s is write-protected, so it is kept.", step)
-            self._spared.add(step)
+            _warn_of_protection(step)
+            self._spared.append(step)
             return False
-        return not pins.is_pinned(step)
+        return True
 
     def _bound_set_aside(self, saved: int) -> None:
         """Of the steps that the run has saved past, only the one that was set aside last stays."""
         passed = [x for x in listing.set_aside_in(self.run) if x.step <= saved]
         for folder in sorted(passed, key=lambda x: (x.location.name.split(".")[2][:15], x.step))[:-1]:
-            if folder.location in self._spared or pruning.reason_to_keep(folder):
-                self._spared.add(folder.location)
+            if folder.location in self._spared:
+                continue
+            if pruning.reason_to_keep(folder):
+                self._spared.append(folder.location)
             else:
                 self._janitor.add(folder.location, functools.partial(pruning.erase, folder.location))
 
@@ -172,14 +184,16 @@ class Launch:
             )
             return
         self.history = self.history.without(step)
-        self._let_go()
+        self._record_removal()
         self._delete(folder)
         self.wait_for_deletions(progress)
-        self.separate_newest()
+        self._separate_newest(progress)
 
-    def _delete_or_warn(self, step: Location) -> None:
+    def _expire(self, step: Location, progress: Progress) -> None:
         with self._tolerating(step):
-            self._delete(step)
+            if not pins.is_pinned(step):  # once more, since storing the history may have taken long
+                progress.advance()
+                self._delete(step)
 
     def _delete(self, step: Location) -> None:
         if trash := self._conventions.trash:
@@ -200,22 +214,22 @@ class Launch:
 
     def set_aside(self, step: int, reason: str, progress: Progress) -> Location:
         """Moves a step out of the run's sight, and returns where it went."""
-        folder, self.history = self.folder(step), self.history.without(step)
-        self._let_go()
+        folder, self.history = self._folder(step), self.history.without(step)
+        self._record_removal()
         moved = self.commit.set_aside(folder, reason, progress)
         self.lease.ledger.damaged += reason == "damaged"
-        self.separate_newest()
+        self._separate_newest(progress)
         return moved
 
     def cut_at(self, step: int, later: Collection[StepFolder], progress: Progress) -> dict[int, Location]:
         """Sets aside the `later` steps, the oldest first: until the last has gone, the run is at that."""
         self.history = self.history.cut_at(step).hiding([folder.step for folder in later])
-        moved = {}
+        moved, reason = {}, "rewound" if self.history.steps else listing.OVERTAKEN
         for folder in sorted(later):
-            self._let_go()
-            moved[folder.step] = self.commit.set_aside(folder, "rewound", progress)
-        self._let_go()
-        self.separate_newest()
+            self._record_removal()
+            moved[folder.step] = self.commit.set_aside(folder, reason, progress)
+        self._record_removal()
+        self._separate_newest(progress)
         return moved
 
     def set_skips(self, skipped: skips.Skips) -> None:
@@ -224,19 +238,19 @@ class Launch:
                 (step / skips.IN_STEP).write_bytes(skipped.encode())
 
         self.history = dataclasses.replace(self.history, skips=skipped)
-        self._let_go()
+        self._record_removal()
         (self.run / lease.FOLDER / skips.FILE).write_bytes(skipped.encode())
         for_each([self.run / step.name for step in self.history.steps.values() if step.ours], copy_into)
 
-    def folder(self, step: int) -> StepFolder:
+    def _folder(self, step: int) -> StepFolder:
         found = self.history.steps[step]
         return StepFolder(step, self.run / found.name, State.COMMITTED, found.ours)
 
-    def separate_newest(self) -> None:
+    def _separate_newest(self, progress: Progress) -> None:
         """With reuse, the two steps that are now the newest may share a file, whose rot would spoil both."""
-        if len(newest := sorted(self.history.steps)[-2:]) == 2:
+        if len(newest := sorted(self.history.steps)[-2:]) == 2 and self.history.steps[newest[1]].ours:
             try:
-                space.unshare(*(self.folder(step).location for step in newest))
+                space.unshare(self._folder(newest[0]).location, self._folder(newest[1]).location, progress)
             except OSError as error:
                 logger.warning("Steps %d and %d still share files: %s", *newest, error)
 
@@ -259,3 +273,8 @@ class Launch:
             pass
         except OSError as error:
             logger.warning("%s could not be deleted, and stays for now: %s", folder, error)
+
+
+@functools.cache
+def _warn_of_protection(step: Location) -> None:
+    logger.warning("%s is write-protected, so it is kept.", step)

@@ -51,7 +51,9 @@ class Pruning:
         """Raises `CheckpointError` if a job has started since, whose an unfinished folder may now be."""
         if spare.folder.state is State.UNFINISHED:
             self._claim.hold()
-        erase(spare.folder.location, Progress())
+            _erase_if_unfinished(spare.folder.location, Progress())
+        else:
+            erase(spare.folder.location, Progress())
 
 
 def _ways_back(steps: list[Location], aside: list[StepFolder]) -> dict[StepFolder, str]:
@@ -113,6 +115,12 @@ def erase(location: Location, progress: Progress) -> None:
     location.remove()
 
 
+def _erase_if_unfinished(folder: Location, progress: Progress) -> None:
+    """A silent job may have woken up since it was listed, committed it in place, and ended."""
+    if folder.parent.name == listing.SET_ASIDE or listing.is_unfinished(folder, folder.entries()):
+        erase(folder, progress)
+
+
 def make_room(run: Location, progress: Progress) -> bool:
     """For a disk that is too full to claim. Returns whether a killed save's leftovers were there to erase."""
     claim, deadline = _Claim(run), time.monotonic() + lease.EXPIRY_SECONDS
@@ -125,5 +133,5 @@ def make_room(run: Location, progress: Progress) -> bool:
     for leftover in leftovers:
         with contextlib.suppress(OSError):  # the job's own check of its files then stops a suspended one
             claim.hold()
-        erase(leftover, progress)
+        _erase_if_unfinished(leftover, progress)
     return bool(leftovers)

@@ -32,17 +32,19 @@ def pin(step: Location) -> None:
 
 def score(step: Location, metrics: Mapping[str, Any]) -> None:
     """The metrics go into the step. A note tells whoever remembers that step to read it again."""
+    if not isinstance(step_info.read_info(step).metrics, Mapping | None):
+        raise UsageError(f"The metrics of {step} are not a dict, so nothing can be added to them.")
     step_info.add_metrics(step, metrics)
     _require_still_there(step, step_info.LATER_METRICS, "scored")
     (step.parent / lease.FOLDER / f"scored.{step.name}.{new_id()}").write_bytes(b"")
 
 
-def _require_still_there(step: Location, file: str, deed: str) -> None:
+def _require_still_there(step: Location, file: str, verb: str) -> None:
     if listing.examine(step, 0).state is not State.COMMITTED:
         (step / file).remove_file()
         if step.exists() and not step.files():  # writing the file has made the folder anew
             step.remove()
-        raise UsageError(f"The running job deleted step {step.name} before it could be {deed}.")
+        raise UsageError(f"The running job deleted step {step.name} before it could be {verb}.")
 
 
 def mark_damaged(step: Location) -> None:

@@ -37,6 +37,7 @@ class _Rewind:
     skips: list[tuple[int, int]] | None = None
     """Those that the run had. None in a note of format 1."""
     branches: dict[str, tuple[int, int | None]] = dataclasses.field(default_factory=dict)
+    released: int = -1
 
 
 def rewind(
@@ -63,33 +64,29 @@ def rewind(
     run = locate(directory)
     target = require_step(run, step, skip, skip_after)
     _require_idle(run)
-    if damage := first_damage(target):
-        raise DamageError(
-            f"Step {step} in {run} is damaged: {damage}\nNothing was changed. Choose another step."
-        )
+    require_good(target, step, Progress())
     with _claimed(run, f"rewound to step {step}" + f", skipping {skip} batches" * bool(skip)) as launch:
         require_step(run, step, skip, skip_after)  # a job may have come and gone meanwhile
-        return go_back(launch, step, skip, skip_after)
+        return go_back(launch, step, skip, skip_after, Progress())
 
 
 def go_back(
-    launch: Launch,
-    step: int,
-    skip: int | None = None,
-    skip_after: int | None = None,
-    progress: Progress | None = None,
+    launch: Launch, step: int, skip: int | None, skip_after: int | None, progress: Progress
 ) -> dict[int, Location]:
     """`rewind`, for one who holds the run. `step` may be a local one."""
-    found = [x for x in launch.look().folders if x.state is State.COMMITTED]
+    view = launch.look(progress)
+    found = [x for x in view.folders if x.state is State.COMMITTED and x not in view.damaged]
     later, had = [folder for folder in found if folder.step > step], _by_identity(found)
     notes, skipped = _read_notes(launch.run), launch.history.skips
     names = {each: x.location.name for each, x in had.items() if x.location.name != str(x.step)}
-    noted = _Rewind(step, list(had), names, list(skipped.ranges), launch.history.branches)
+    noted = _Rewind(
+        step, list(had), names, list(skipped.ranges), launch.history.branches, launch.history.released
+    )
     if notes and notes[-1].step == step and set(noted.had) <= set(notes[-1].had):  # a repeat
         noted = notes[-1]
     elif later or skip:
         _write_notes(launch.run, [*notes, noted])
-    moved = launch.cut_at(step, later, progress or Progress())
+    moved = launch.cut_at(step, later, progress)
     if skip is not None:  # last, since the later steps have trained on those batches
         before = Skips.of(noted.skips) if skip_after is None and noted.skips is not None else skipped
         launch.set_skips(before.adding(step if skip_after is None else skip_after, skip))
@@ -103,6 +100,13 @@ def require_step(run: Location, step: int, skip: int | None, skip_after: int | N
     if skip is not None:
         _require_skippable(found[step], skip, step if skip_after is None else skip_after)
     return found[step].location
+
+
+def require_good(folder: Location, step: int, progress: Progress) -> None:
+    if damage := first_damage(folder, progress.advance):
+        raise DamageError(
+            f"Step {step} in {folder.parent} is damaged: {damage}\nNothing was changed. Choose another step."
+        )
 
 
 def _require_skippable(folder: StepFolder, count: int, after: int) -> None:
@@ -151,7 +155,7 @@ def undo_rewind(directory: PathLike) -> list[int]:
         logger.warning("%s no longer holds %s.", run / listing.SET_ASIDE, listing.name_steps(lost))
     returning = [aside[each] for each in away if each in aside]
     with _claimed(run, f"undid the rewind to step {last.step}") as launch:
-        launch.history = dataclasses.replace(launch.history, branches=last.branches)
+        launch.history = dataclasses.replace(launch.history, branches=last.branches, released=last.released)
         launch.store()
         if last.skips is not None and Skips.of(last.skips) != launch.history.skips:
             launch.set_skips(Skips.of(last.skips))
@@ -174,14 +178,14 @@ def _require_idle(run: Location) -> None:
 
 
 @contextlib.contextmanager
-def _claimed(run: Location, deed: str) -> Iterator[Launch]:
+def _claimed(run: Location, cause: str) -> Iterator[Launch]:
     hold = lease.Lease(run, lease.Records(run).draw(), Ledger())
     _require_idle(run)
     with contextlib.closing(Launch(run, Conventions(), hold, _PATIENCE_SECONDS)) as launch:
-        launch.claim()
+        launch.claim(Progress())
         launch.wait_for_deletions()
         yield launch
-        hold.ledger.end(deed)
+        hold.ledger.end(cause)
 
 
 def _committed(run: Location) -> list[StepFolder]:

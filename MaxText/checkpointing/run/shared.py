@@ -30,9 +30,6 @@ from .launch import Launch
 from .launches import lease
 from .launches.ledger import Ledger
 
-_handed_on: set[str] = set()
-"""The tickets of this process's stand-ins. They are one job, and hand the run to each other."""
-
 
 class SharedRun(Tier):
     """All processes make the same calls. Creating it proves the folder with a tiny save.
@@ -88,16 +85,12 @@ class SharedRun(Tier):
             except OSError as error:
                 raise preflight.refusal(self.location, error) from error
             drawn, holder = ticket or records.draw(), records.newest()
-            if self._conventions.may_only_read:
-                if records.tickets and records.tickets[-1] in _handed_on:
-                    drawn = max(drawn, lease.ticket_after(records.tickets[-1]))
-                _handed_on.add(drawn)
             hold = lease.Lease(self.location, drawn, self._ledger)
             self.launch = Launch(self.location, self._conventions, hold, channel.timeout)
             return drawn, self.launch.renames_folders, not holder or holder.ended
 
-        drawn, renames_folders, is_free = channel.lead(f"opening {self.location}", open_run)
-        self.launch_id, scratch = lease.launch_id(drawn), lease.scratch(self.location, drawn)
+        self.ticket, renames_folders, is_free = channel.lead(f"opening {self.location}", open_run)
+        self.launch_id, scratch = lease.launch_id(self.ticket), lease.scratch(self.location, self.ticket)
         strategy = commit.strategy(renames_folders)
         self._commit = strategy(self.location, self.launch_id, self._conventions.names)
         channel.run("naming the hosts", lambda _: platform.node(), self._ledger.joined)
@@ -105,25 +98,27 @@ class SharedRun(Tier):
         preflight.rehearse(channel, strategy(scratch, self.launch_id), self._options)
         self.claim(channel) if is_free else self.look(channel)
 
-    def change(self, channel: Channel, phase: str, deed: Callable[[Launch, Progress], Any]) -> Any:
+    def change(self, channel: Channel, phase: str, action: Callable[[Launch, Progress], Any]) -> Any:
         """Has process 0 do something, and gives all its result and the history that it leaves."""
 
         def lead(progress: Progress) -> list[Any]:
             assert self.launch
-            return [deed(self.launch, progress), self.launch.history.encode()]
+            return [action(self.launch, progress), self.launch.history.encode()]
 
         result, history = channel.lead(phase, lead)
         self.history = History.decode(history)
         return result
 
     def look(self, channel: Channel) -> History:
-        self.change(channel, f"listing {self.location}", lambda launch, _: bool(launch.look()))
+        self.change(channel, f"listing {self.location}", lambda launch, progress: bool(launch.look(progress)))
         return self.history
 
     def claim(self, channel: Channel) -> None:
         """Takes the folder over from any older job."""
         if not self.run_id:
-            self.run_id = self.change(channel, f"claiming {self.location}", lambda launch, _: launch.claim())
+            self.run_id = self.change(
+                channel, f"claiming {self.location}", lambda launch, progress: launch.claim(progress)
+            )
 
     def begin_branch(self, base: int) -> None:
         """While no save is running. The next one stores it, before it writes."""
@@ -250,7 +245,7 @@ class SharedRun(Tier):
     def tidy(self, channel: Channel) -> None:
         try:
             self.change(
-                channel, "deleting old steps", lambda launch, _: launch.retain(self._saved_last, self.keep)
+                channel, "deleting old steps", lambda launch, p: launch.retain(self._saved_last, self.keep, p)
             )
         except (StorageError, StallError) as error:
             logger.warning("%s The next save will try again.", error)

@@ -42,6 +42,23 @@ class View:
 
         A step that is `wanted` by its number is shown even if it is marked: some of its items may be whole.
         """
+        before = None
+        while True:
+            self._look(run, conventions, own, going, wanted)
+            # A job that keeps one step may have replaced it between the listing and the look at it.
+            seen = [name for name in self.names if listing.number_in(name) is not None], self.folders
+            if self.history.steps or not seen[0] or seen == before:
+                return
+            before = seen
+
+    def _look(
+        self,
+        run: Location,
+        conventions: Conventions,
+        own: History | None,
+        going: Collection[str],
+        wanted: int | None,
+    ) -> None:
         self.names = [name for name in run.entries() if name not in going]
         self.records = lease.Records(run)
         past = own or recorded(self.records)
@@ -50,18 +67,12 @@ class View:
             x.name: x for x in past.steps.values() if x.info.author and x.name not in self.scored.values()
         }
         trusted = {name: step.ours for name, step in known.items()}
-
-        @functools.cache
-        def examine(name: str, step: int) -> StepFolder:
-            return listing.examine(run / name, step, was_committed=name in known)
+        inside = functools.cache(lambda name: (run / name).entries())
 
         def look(name: str, step: int) -> StepFolder:
-            is_trusted = name in trusted
-            return (
-                StepFolder(step, run / name, State.COMMITTED, trusted[name])
-                if is_trusted
-                else examine(name, step)
-            )
+            if name in trusted:
+                return StepFolder(step, run / name, State.COMMITTED, trusted[name])
+            return listing.examine(run / name, step, name in known, inside(name))
 
         while True:
             self.folders = listing.sort_out(self.names, conventions.names, look)
@@ -73,16 +84,18 @@ class View:
             found.pop(x.step) for x in list(found.values()) if x.location.name in marked and x.step != wanted
         ]
         new = [folder for folder in found.values() if folder.location.name not in trusted]
-        read = dict(zip(new, for_each(new, _read), strict=True))
+        read = dict(zip(new, for_each(new, lambda x: _read(x, inside(x.location.name))), strict=True))
         newest = max(found, default=-1)
+        has_skips = found and skips.IN_STEP in inside(found[newest].location.name)
         self.history = dataclasses.replace(
             past,
             steps={step: read.get(folder) or known[folder.location.name] for step, folder in found.items()},
-            skips=skips.read(self.records, found[newest].location if found else None),
+            skips=skips.read(self.records, found[newest].location if has_skips else None),
             remains=[
                 (x.step, x.location.name, x.state)
                 for x in self.folders
-                if x.state in (State.EMPTY, State.DANGLING) and x.step > newest
+                if x.step > newest
+                and (x.state is State.DANGLING or (x.state is State.EMPTY and x.location.exists()))
             ],
         )
 
@@ -101,10 +114,10 @@ def recorded(records: lease.Records) -> History:
     return History(branches={launch: (0, last) for launch, last in next(lineages, {}).items()})
 
 
-def _read(folder: StepFolder) -> Step:
+def _read(folder: StepFolder, names: list[str]) -> Step:
     info = StepInfo()
     with contextlib.suppress(UsageError):  # damaged, or of a later format: a restore says so
-        info = step_info.read_info(folder.location)
+        info = step_info.read_info(folder.location, names)
     return Step(folder.location.name, folder.ours, info)
 
 

@@ -190,7 +190,7 @@ class LocalTier(Tier):
             offer = Offer(*offer)
             self._flaws[offer] = finite.worst([*self._flaws.get(offer, {}).items(), *flaws.items()])
         channel.lead("recording this launch", record)
-        self._removable |= {run.branch, *(offer.key for offer in self._flaws)}
+        self._removable.add(run.branch)
         self._branch = run.branch
 
     def _agree(self, channel: Channel, phase: str, draft: Draft) -> tuple[Draft, dict[str, list[str]]]:

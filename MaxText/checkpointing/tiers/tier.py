@@ -21,7 +21,6 @@ class Run(Protocol):
 
     location: Location
     run_id: str
-    launch_id: str
     branch: str
 
     def holds(self, local: Offer) -> bool:

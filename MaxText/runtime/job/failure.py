@@ -38,7 +38,7 @@ _watches: list["FailureWatch"] = []
 
 unfinished_work: set[Callable[[], None]] = set()
 """Each waits for work that needs no training thread and has a deadline of its own, such as a running save."""
-last_words: set[Callable[[errors.CheckpointError], None]] = set()
+listeners: set[Callable[[errors.CheckpointError], None]] = set()
 """Each is told why the job ends, just before it does."""
 
 
@@ -115,9 +115,9 @@ class FailureWatch:
         self._board.post(f"{self._key}/lifelines/{self._process}", address)
         if private.is_coordinator():
             self._board.post(f"{self._key}/lifelines/coordinator", address)
-        threads.start_service("watching a neighbour", self._mourn, (self._process + 1) % self._count)
+        threads.start_service("watching a neighbour", self._await_death_of, (self._process + 1) % self._count)
 
-    def _mourn(self, neighbour: int) -> None:
+    def _await_death_of(self, neighbour: int) -> None:
         with contextlib.suppress(
             errors.CheckpointError
         ):  # the coordinator is gone, and JAX ends this process
@@ -199,7 +199,7 @@ class FailureWatch:
 
     def _clean_up(self, cause: errors.CheckpointError) -> None:
         try:
-            for tell in list(last_words):
+            for tell in list(listeners):
                 tell(cause)
         finally:
             self.clean_up()

@@ -349,6 +349,18 @@ def followers_all_pass_over_a_step_that_one_finds_damaged(folder):
 
 
 @scenario
+def one_process_alone_may_read_and_score_another_run(folder):
+    with manager(folder / "teacher") as saver:
+        saver.save(7, {"w": np.arange(3)})
+    if jax.process_index() == 1:
+        with manager(folder / "teacher", read_only=True) as reader:
+            assert list(reader.restore({"w": np.zeros(3, int)}).state["w"]) == [0, 1, 2]
+            reader.add_metrics(reader.latest_step(), {"loss": 1})
+    with manager(folder / "student", checkpoint_timeout_seconds=60) as saver:
+        assert saver.save(0, {"w": 1})
+
+
+@scenario
 def coordination_keys_stay_level(folder):
     counts, state = [], replicated_slices()
     with manager(folder, max_num_checkpoints_to_keep=1, enable_continuous_checkpointing=True) as saver:

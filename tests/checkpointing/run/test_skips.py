@@ -13,13 +13,7 @@ from MaxText import checkpointing
 from MaxText.checkpointing.orbax import CheckpointManager
 from MaxText.checkpointing.run import Skips
 from tests.ckpt.tool import ckpt, ckpt_json, refusal
-from tests.support.states import Position, flip_bit, manager, save
-
-
-class Counter(Position):
-    def __next__(self):
-        self.state += 1
-        return self.state - 1
+from tests.support.states import Counter, Position, flip_bit, manager, save
 
 
 def train(folder, steps, **options):

@@ -12,7 +12,9 @@ import pytest
 from MaxText import checkpointing
 from MaxText.checkpointing.arrays.checksums import checksum
 from MaxText.checkpointing.directory import pins
+from MaxText.checkpointing.format.manifest import Item, ItemKind
 from MaxText.checkpointing.restoring.verify import Verification
+from MaxText.checkpointing.saving.items import Declared
 from MaxText.runtime.storage import locate
 from tests.support.scenarios import Scenarios
 from tests.support.states import (
@@ -115,6 +117,55 @@ def test_whatever_is_kept_the_two_newest_steps_share_nothing(tmp_path, options, 
         newest, *older = sorted((x for x in tmp_path.iterdir() if x.name.isdigit()), reverse=True)
         assert not (older and inodes(newest) & inodes(older[0]))
     assert whole_saves(shares) == whole
+
+
+@pytest.mark.parametrize("how", ["rewind", "delete"])
+def test_the_two_steps_that_have_become_the_newest_share_nothing(tmp_path, how):
+    def shared():
+        older, newer = ({x.stat().st_ino for x in files_in(tmp_path / step)} for step in ("0", "2"))
+        return older & newer
+
+    shares_written(tmp_path, range(3))
+    assert shared()
+    if how == "rewind":
+        shares_written(tmp_path, [3])
+        shutil.rmtree(tmp_path / "1")
+        checkpointing.rewind(tmp_path, 2)
+    else:
+        with manager(tmp_path) as saver:
+            saver.delete(1)
+    assert not shared()
+    assert_same(restore(tmp_path, state_at(0)).state, state_at(2))
+
+
+def test_a_new_step_outlives_a_purge_of_old_files(tmp_path):
+    shares_written(tmp_path, range(2))
+    for file in files_in(tmp_path):
+        os.utime(file, (0, 0))
+    assert shares_written(tmp_path, [2])[0] < 0.05
+    assert all(file.stat().st_mtime for file in files_in(tmp_path / "2"))
+
+
+def test_an_error_before_the_step_is_begun_reaches_a_users_own_handler(tmp_path, monkeypatch):
+    class Note:
+        """As an Orbax handler does, it waits for its folder."""
+
+        def start_saving(self, folder, begun):
+            self.told = begun.exception(60)
+            return lambda: None
+
+        def finalize(self, folder):
+            pass
+
+    def stale(step):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    with manager(tmp_path, max_num_checkpoints_to_keep=1, **REUSE) as saver:
+        saver.save(0, state_at(0))
+        monkeypatch.setattr(pins, "is_pinned", stale)
+        with pytest.raises(checkpointing.StorageError, match="Stale file handle"):
+            saver.save(1, state_at(1), items={"note": Declared(Item(ItemKind.FILES), note := Note())})
+    assert isinstance(note.told, checkpointing.StorageError)
 
 
 def test_a_pinned_step_counts_as_a_fallback(tmp_path):
