@@ -72,7 +72,7 @@ sharding_tolerance: 0.02
 # GiB of array data that one process may have in flight. Fractions are allowed.
 checkpoint_storage_concurrent_gb: 4.0
 # GiB that one process may copy off its devices at once. With a device snapshot, the host holds about that much
-# of it at a time. None: no limit.
+# of it at a time. None: no limit, but that of a TPU host's buffer for transfers.
 checkpoint_storage_device_host_concurrent_gb: 8.0
 # Pack chunks into a few large files (TensorStore's OCDBT). Off: one file for each chunk.
 checkpoint_storage_use_ocdbt: true

@@ -1,8 +1,12 @@
 import json
 import signal
+import sys
+import types
+from unittest import mock
 
 import pytest
 
+from end_to_end.gpu.checks import workers
 from tests.support.scripts import AWKWARD, PRINT_RUN_NAME, RESUMED, assert_resumed_without_a_gap, run_names
 
 pytestmark = pytest.mark.slow
@@ -57,11 +61,30 @@ def test_a_node_on_its_own_uses_the_visible_gpus(cluster):
 
 @pytest.mark.timeout(0)  # `Cluster.run` bounds silence instead
 def test_the_gpu_check_passes_in_its_small_form_and_writes_its_figures(cluster):
-    result = cluster.run("gpu/check.sh", "--size=small", f"--folder={cluster.folder}")
+    result = cluster.run("gpu/check.sh", "--size=small", "--seconds=3600", f"--folder={cluster.folder}")
     assert result.returncode == 0, result.stdout + result.stderr
-    parts = json.loads((cluster.folder / "gpu_check.json").read_text())["parts"]
-    assert {name: part["passed"] for name, part in parts.items()} == dict.fromkeys(
-        ["leaves", "resume", "attention", "speed"], True
-    )
-    assert parts["speed"]["figures"]["stock Orbax"]["restore"]["seconds"] > 0
+    report = json.loads((cluster.folder / "gpu_check.json").read_text())
+    order = ["snapshot", "orbax", "disk", "ours", "copy", "leaves", "resume", "attention"]
+    assert [name for name, part in report["parts"].items() if part["passed"]] == order
+    assert report["parts"]["orbax"]["restore"]["seconds"] > 0
+    assert len(report["aims"]) == 4
     assert not list(cluster.folder.glob("maxtext-check-*"))
+
+
+def test_a_worker_is_ended_at_the_deadline_and_its_lines_so_far_count(tmp_path, monkeypatch):
+    now, lines, timers = [0], [], []
+    monkeypatch.setattr(workers, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(
+        workers.threading, "Timer", lambda seconds, kill: timers.append((seconds, kill)) or mock.Mock()
+    )
+
+    def time_passes(line):
+        lines.append(line)
+        now[0], kill = timers[0]
+        kill()
+
+    command = [sys.executable, "-uc", "import time; print('a figure'); time.sleep(600)"]
+    for _ in range(2):  # the second is not even started
+        with pytest.raises(workers.Failure, match="time is up"):
+            workers.run(command, workers.Setting(tmp_path, "small", deadline=280), None, time_passes)
+    assert lines == ["a figure\n"]

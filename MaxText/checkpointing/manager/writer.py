@@ -14,7 +14,7 @@ from ...runtime.errors import EXIT_PREEMPTED, CheckpointError, explain
 from ...runtime.job import failure, launcher
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
-from ..arrays import tree
+from ..arrays import pinned, tree
 from ..format.checkpoint import Checkpoint
 from ..options import Options
 from ..restoring.array_reader import check_mode
@@ -42,6 +42,7 @@ class Writer(Reader):
         self._channel = Channel(options.checkpoint_timeout_seconds)
         self._ledger, self._is_open = self.loop.ledger, True
         self._reloaded_at: History | None = None
+        self._has_seen_state = False
         check_mode(options, self._channel)
         failure.watch_by_default()
         launcher.note_patience(saving=options.checkpoint_timeout_seconds)
@@ -65,6 +66,7 @@ class Writer(Reader):
             for registry, entry in hooks:
                 registry.add(entry)
                 resources.callback(registry.discard, entry)
+            resources.callback(pinned.preparation.stop)
             resources.callback(self._finish)
             self._resources = resources.pop_all()
 
@@ -123,10 +125,17 @@ class Writer(Reader):
             if due := self._is_due_now(step, force):
                 self._schedule.saved()
             started = self._saver.save(contents, due)
+        if not (self._has_seen_state or started):
+            self._prepare(contents.items)
+        self._has_seen_state = True
         if due:
             self._schedule.answer(step, self.current_save)
         self.loop.skipper.after_save(skips, step, contents.items.values())
         return started
+
+    def _prepare(self, state: Any) -> None:
+        if not self._options.checkpoint_device_snapshot:  # which pins its memory after the pause
+            pinned.preparation.start(state)
 
     def end_the_program(self) -> NoReturn:
         code = 0 if self.stop_requested else EXIT_PREEMPTED
@@ -227,6 +236,7 @@ class Writer(Reader):
             )
         if restored and resume.chosen and (step is None or resume.chosen.key):
             self._saver.resumed(resume.chosen, restored.manifest)
+        self._prepare(restored.state if restored else flat.values)
         return restored, resume
 
     # Changing the run

@@ -23,13 +23,13 @@ def assemblies_for(targets: Sequence[Target], members: Group) -> list["Assembly"
 
 
 def _wish(target: Target, members: Group) -> Wish | None:
-    """For an array that CPU devices will hold."""
+    """For an array that devices will hold."""
     stored, sharding = target.stored, target.sharding
     if not (stored.shape and spans(sharding, members)):
         return None
     place = placement(sharding, len(stored.shape))
     devices = tuple(place.local_cells)
-    if not devices or devices[0].platform != "cpu" or sharding.memory_kind != "device":
+    if not devices or sharding.memory_kind != "device":
         return None
     return Wish(devices, place.tiling.cell_shape(stored.shape), target.dtype) if stored.nbytes else None
 
@@ -46,10 +46,7 @@ class Assembly:
         self.tiling = self._placement.tiling if self._placement and self._spread else whole(members, rank)
         self.cell_shape = self.tiling.cell_shape(stored.shape)
         self._cells: dict[Index, np.ndarray] = {}
-        if blanks and self._placement:
-            self._cells = {
-                cell: blanks[device].memory for device, cell in self._placement.local_cells.items()
-            }
+        self._members = members
         self._lock = threading.Lock()
         self._count = self.tiling.count_held(jax.process_index())
         self._missing = stored.nbytes // self.tiling.holders.size * self._count
@@ -59,6 +56,11 @@ class Assembly:
 
     def _cell(self, cell: Index) -> np.ndarray:
         with self._lock:
+            if not self._cells and self._placement and (wish := _wish(self._target, self._members)):
+                # Only now, so that no more memory is pinned than the arrays in transit take.
+                self._blanks = self._blanks or buffers.pinned_blanks(wish)
+                local = self._placement.local_cells
+                self._cells = {local[device]: x.memory for device, x in (self._blanks or {}).items()}
             if cell not in self._cells:
                 self._spare = self._spare or buffers.host_cells(
                     self._count, self.cell_shape, self._target.dtype
@@ -122,7 +124,7 @@ class Assembly:
             for device, cell in local.items():  # replicas
                 if blanks[device].memory is not cells[cell]:
                     blanks[device].memory[...] = cells[cell]
-            shards = {device: blanks[device].shard for device in local}
+            shards = buffers.to_devices(blanks)
         elif self._spread and self.stored.nbytes:
             shards = {device: cells[cell] for device, cell in local.items()}
         else:

@@ -1,4 +1,4 @@
-"""Memory to read into: on the host, and for CPU devices their own.
+"""Memory to read into: on the host, for CPU devices their own, and for GPUs their pinned memory.
 
 A CPU device can adopt NumPy's memory, but then cannot reuse it when it is donated, so the first step after a
 restore would hold the state twice. To copy it would take longer than to read it. So large arrays are read
@@ -11,6 +11,7 @@ import functools
 import math
 import mmap
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, PartitionSpec
 
 from ...runtime.jax_settings import NO_MESH
+from ..arrays import pinned
 from ..arrays.tree import Shape
 
 ALIGNMENT = 64
@@ -31,7 +33,7 @@ _PROGRAM_RESULTS = 64
 
 
 class Blank(NamedTuple):
-    """A shard on a CPU device, and its memory."""
+    """A shard on a CPU device or in a GPU's pinned memory, and that memory."""
 
     shard: jax.Array
     memory: np.ndarray
@@ -45,6 +47,11 @@ class Wish(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """Devices pack narrower types, so those do not lie there as they are stored."""
+        return self.nbytes >= _LEAST_SHARD_BYTES and jax.dtypes.itemsize_bits(self.dtype) >= 8
 
 
 def aligned_empty(nbytes: int) -> np.ndarray:
@@ -75,7 +82,7 @@ def device_blanks(wishes: Sequence[Wish | None]) -> list[dict[Any, Blank] | None
         collections.Counter
     )
     for wish in wishes:
-        if wish and wish.nbytes >= _LEAST_SHARD_BYTES and jax.dtypes.itemsize_bits(wish.dtype) >= 8:
+        if wish and wish.is_worthwhile and wish.devices[0].platform == "cpu":
             by_devices[wish.devices][wish] += 1
     found: dict[Wish | None, list[dict[Any, Blank]]] = collections.defaultdict(list)
     for devices, counts in by_devices.items():
@@ -85,6 +92,33 @@ def device_blanks(wishes: Sequence[Wish | None]) -> list[dict[Any, Blank] | None
                     {x: _blank(array.addressable_data(at), wish) for at, x in enumerate(devices)}
                 )
     return [found[wish].pop() if wish in found else None for wish in wishes]
+
+
+def pinned_blanks(wish: Wish) -> dict[Any, Blank] | None:
+    """For an array that is about to be read. None where it must take XLA's ordinary, staged copy."""
+    # JAX would narrow 64-bit types on a thread that has not enabled them.
+    if wish.devices[0].platform != pinned.PLATFORM or not wish.is_worthwhile or wish.dtype.itemsize > 4:
+        return None
+    blanks = {}
+    for device in wish.devices:
+        if (shard := pinned.allocate(device, wish.shape, wish.dtype)) is None:
+            return None
+        weakref.finalize(shard, pinned.budget.give_back, device, wish.nbytes)
+        view = np.asarray(shard)
+        if not (view.flags.c_contiguous and view.ctypes.data == shard.unsafe_buffer_pointer()):
+            return None  # what we wrote there would not be what the device gets
+        blanks[device] = _blank(shard, wish)
+    return blanks
+
+
+def to_devices(blanks: dict[Any, Blank]) -> dict[Any, jax.Array]:
+    """The filled shards. It waits for those that travel, so that their pinned memory can serve the next."""
+    shards = {device: blank.shard for device, blank in blanks.items()}
+    if next(iter(shards.values())).sharding.memory_kind != pinned.KIND:
+        return shards
+    places = [jax.sharding.SingleDeviceSharding(device, memory_kind="device") for device in shards]
+    moved = jax.block_until_ready(jax.device_put(list(shards.values()), places))
+    return dict(zip(shards, moved, strict=True))
 
 
 def _allocate(counts: collections.Counter[Wish]) -> Iterator[tuple[Wish, jax.Array]]:

@@ -3,7 +3,6 @@
 import collections
 import math
 import os
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -11,31 +10,10 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from ..arrays import pinned
+
 DEVICE_HEADROOM = 0.9
 """The share of a device that the program and its snapshots may fill."""
-_PINNED = "pinned_host"
-
-
-class _PinnedMemory:
-    """Counts what all snapshots of this process hold. XLA's pool has a cap, and its ordinary copies and the
-    program's offloading draw on it too, so we take at most three quarters."""
-
-    def __init__(self) -> None:
-        self._held, self._lock = 0, threading.RLock()  # a collection may give some back at any moment
-
-    def take(self, nbytes: int) -> bool:
-        cap = float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64)) * 2**30
-        with self._lock:
-            fits = self._held + nbytes <= cap * 3 / 4
-            self._held += nbytes * fits
-        return fits
-
-    def give_back(self, nbytes: int) -> None:
-        with self._lock:
-            self._held -= nbytes
-
-
-_pinned_memory = _PinnedMemory()
 
 
 def to_host(shards: Sequence[jax.Array], in_flight: float, platform: str | None = None) -> list[np.ndarray]:
@@ -46,6 +24,9 @@ def to_host(shards: Sequence[jax.Array], in_flight: float, platform: str | None 
     platform = platform or jax.default_backend()
     if platform == "cpu":
         return [np.asarray(shard) for shard in shards]
+    if platform == "tpu":  # whose transfers are slow once they overflow this buffer; the program needs some
+        in_flight = min(in_flight, (int(os.environ.get("TPU_PREMAPPED_BUFFER_SIZE") or 0) or 2**32) * 3 / 4)
+    pinned.preparation.stop()
     copy = _through_pinned_memory if platform == "gpu" else _plainly
     return [array for window in _windows(shards, in_flight) for array in copy(window)]
 
@@ -68,21 +49,22 @@ def _plainly(shards: Sequence[jax.Array]) -> list[np.ndarray]:
 
 def _through_pinned_memory(shards: Sequence[jax.Array]) -> list[np.ndarray]:
     """The fast way off a GPU. What finds no room there goes plainly."""
-    chosen = [number for number, shard in enumerate(shards) if _pinned_memory.take(shard.nbytes)]
+    chosen = [number for number, shard in enumerate(shards) if pinned.budget.take(shard.device, shard.nbytes)]
     found: dict[int, np.ndarray] = {}
     try:
-        targets = [shards[number].sharding.with_memory_kind(_PINNED) for number in chosen]
+        targets = [shards[number].sharding.with_memory_kind(pinned.KIND) for number in chosen]
         copies = jax.device_put([shards[number] for number in chosen], targets, may_alias=False)
         found = dict(zip(chosen, map(np.asarray, copies), strict=True))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):  # the program itself has filled the pool
+        if not pinned.is_exhausted(error):
             raise
     finally:
         for number in chosen:
+            taken = shards[number].device, shards[number].nbytes
             if number in found:
-                weakref.finalize(found[number], _pinned_memory.give_back, found[number].nbytes)
+                weakref.finalize(found[number], pinned.budget.give_back, *taken)
             else:
-                _pinned_memory.give_back(shards[number].nbytes)
+                pinned.budget.give_back(*taken)
     rest = iter(_plainly([shard for number, shard in enumerate(shards) if number not in found]))
     return [found[number] if number in found else next(rest) for number in range(len(shards))]
 

@@ -3,10 +3,9 @@
 import json
 import re
 import signal
-import subprocess
 import sys
 
-from .workers import Setting, require
+from .workers import Record, Setting, require, run
 
 _STEPS = 300
 _FLAGS = f"""
@@ -17,7 +16,7 @@ _SMALL = "per_device_batch_size=1 max_target_length=16 base_num_decoder_layers=1
 _DETERMINISTIC = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
 
 
-def check(setting: Setting) -> dict:
+def check(setting: Setting, record: Record) -> None:
     _train(setting, "undisturbed")
     _train(setting, "killed", kill_after="Saved step 21 ")
     log = _train(setting, "killed", "checkpoint_device_snapshot=true")
@@ -30,9 +29,9 @@ def check(setting: Setting) -> dict:
         require(one == other, f"(step, batch, loss) is {one}, where the undisturbed run has {other}.")
     runs = [setting.folder / name / "checkpoints" for name in ("killed", "undisturbed")]
     command = [sys.executable, "-m", "MaxText.ckpt", "diff", *runs]
-    diff = subprocess.run(command, env=setting.environment(), capture_output=True, text=True)
-    require(diff.returncode == 0, f"The last checkpoints differ:\n{diff.stdout}{diff.stderr}")
-    return {"steps": _STEPS, "resumed_from": int(resumed[1]), "last_loss": found[-1][2]}
+    status, log = run(command, setting, setting.environment(), lambda line: False)
+    require(status == 0, f"The last checkpoints differ:\n{log}")
+    record({"steps": _STEPS, "resumed_from": int(resumed[1]), "last_loss": found[-1][2]})
 
 
 def _train(setting: Setting, name: str, *flags: str, kill_after: str | None = None) -> str:
@@ -44,16 +43,9 @@ def _train(setting: Setting, name: str, *flags: str, kill_after: str | None = No
         *(f"run_name={name}", f"base_output_directory={folder}", f"metrics_file={folder}/{name}.jsonl"),
         f"data_cache_dir={folder}/data",
     ]
-    log = ""
-    with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as trainer:
-        for line in trainer.stdout:
-            log += line
-            if kill_after and kill_after in line:
-                trainer.kill()
+    status, log = run(command, setting, environment, lambda line: kill_after and kill_after in line)
     expected = -signal.SIGKILL if kill_after else 0
-    require(trainer.returncode == expected, f"The trainer ended with {trainer.returncode}:\n{log[-4000:]}")
+    require(status == expected, f"The trainer ended with {status}:\n{log[-4000:]}")
     return log
 
 

@@ -11,19 +11,29 @@ import jax
 import jax.numpy as jnp
 
 from MaxText import checkpointing, data, model, pyconfig
+from MaxText.checkpointing.arrays import pinned
 from MaxText.ckpt.bench import contenders, meter
 from MaxText.runtime.concurrency import threads
 from MaxText.runtime.job.mesh import create_mesh
 from MaxText.runtime.storage import Location, locate
 
-from .workers import Setting, serve
+from .workers import Setting, emit, serve
 
-# 1.8 billion parameters and Adam's two moments, in float32.
-_FULL = """
+# With Adam's two moments in float32, a layer takes 0.75 GiB, and the embeddings 1.5.
+_WIDE = """
     base_emb_dim=2048 base_mlp_dim=8192 base_num_query_heads=16 base_num_kv_heads=16 head_dim=128
-    base_num_decoder_layers=25 vocab_size=32000 max_target_length=2048 global_batch_size=4
+    vocab_size=32000 max_target_length=2048 global_batch_size=4
 """
-_SMALL = "base_num_decoder_layers=1 max_target_length=16 global_batch_size=1"
+_SIZES = {
+    "small": "base_num_decoder_layers=1 max_target_length=16 global_batch_size=1",
+    "full": f"{_WIDE} base_num_decoder_layers=3",
+    "large": f"{_WIDE} base_num_decoder_layers=25",
+}
+
+
+def to_pinned(state: Any) -> Any:
+    places = jax.tree.map(lambda leaf: leaf.sharding.with_memory_kind(pinned.KIND), state)
+    return jax.block_until_ready(jax.device_put(state, places))
 
 
 class BareCopy:
@@ -31,20 +41,14 @@ class BareCopy:
 
     @contextlib.contextmanager
     def saving(self, folder: Location) -> Iterator[contenders.Saving]:
-        def copy(state: Any) -> None:
-            pinned = jax.tree.map(lambda leaf: leaf.sharding.with_memory_kind("pinned_host"), state)
-            jax.block_until_ready(jax.device_put(state, pinned))
-
-        yield contenders.Saving(copy, lambda: None)
+        yield contenders.Saving(to_pinned, lambda: None)
 
 
 CONTENDERS = {
-    "bare copy": BareCopy(),
+    "copy": BareCopy(),
     "ours": contenders.Ours(checkpointing.Options(), ["direct"]),
-    "ours with the device snapshot": contenders.Ours(
-        checkpointing.Options(checkpoint_device_snapshot=True), ["direct"]
-    ),
-    "stock Orbax": contenders.Orbax(compression=True, modes=["direct"]),
+    "snapshot": contenders.Ours(checkpointing.Options(checkpoint_device_snapshot=True), ["direct"]),
+    "orbax": contenders.Orbax(compression=True, modes=["direct"]),
 }
 
 
@@ -74,24 +78,39 @@ def digest(state: Any) -> jax.Array:
     return jnp.stack([weighted_sum(leaf) for leaf in jax.tree.leaves(state)])
 
 
-def measure(setting: Setting, action: str, name: str) -> dict:
-    flags = ["run_name=check", "dataset_type=synthetic", *(_SMALL if setting.small else _FULL).split()]
+def measure(setting: Setting, action: str, name: str) -> None:
+    flags = ["run_name=check", "dataset_type=synthetic", *_SIZES[setting.size].split()]
     config, mesh = pyconfig.initialize(["base.yml", *flags]), create_mesh((1, 1, 1), (1, 1, 1), None)
     folder, contender = locate(setting.folder / "timed"), CONTENDERS[name]
     if action == "restore":
-        return restore(contender, folder, model.abstract_state(config, mesh))
+        figures = restore(contender, folder, model.abstract_state(config, mesh))
+        emit(digest=figures.pop("digest"), restore=figures)
+        return
     training = Training(config, mesh)
     step_seconds = statistics.median([training.step() for _ in range(8)])
-    peak_before = peak_device_bytes()
-    saves = [save(contender, folder, training, step_seconds) for _ in range(2)]
-    return {
-        "state_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(training.state)),
-        "step_seconds": step_seconds,
-        "digest": [each.pop("digest") for each in saves][-1],
-        "saves": saves,
-        "peak_device_bytes_without_saves": peak_before,
-        "peak_device_bytes": peak_device_bytes(),
-    }
+    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(training.state))
+    emit(state_bytes=nbytes, step_seconds=step_seconds, peak_device_bytes_without_saves=peak_device_bytes())
+    if name == "ours":
+        emit(preparation=begin_run(folder, training, step_seconds))
+    for turn in ("first_save", "second_save"):
+        figures = save(contender, folder, training, step_seconds)
+        emit(digest=figures.pop("digest"), **{turn: figures}, peak_device_bytes=peak_device_bytes())
+    if name == "copy":
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, training.state)
+        on_host, training.state = to_pinned(training.state), None
+        started = time.perf_counter()
+        jax.block_until_ready(jax.device_put(on_host, shardings))
+        emit(to_device_seconds=time.perf_counter() - started)
+
+
+def begin_run(folder: Location, training: Training, step_seconds: float) -> dict:
+    """As a job does, it asks for a step to resume from, and trains while its memory is pinned."""
+    with checkpointing.CheckpointManager(folder) as manager:
+        manager.restore(training.state)
+        steps = [training.step()]
+        while not pinned.preparation.running.done():
+            steps.append(training.step())
+    return {"seconds": sum(steps), "lost_seconds": sum(steps) - len(steps) * step_seconds}
 
 
 def save(contender: Any, folder: Location, training: Training, step_seconds: float) -> dict:

@@ -1,12 +1,20 @@
-"""Running a module of this package in a fresh process, and getting its result back."""
+"""Running a module of this package in a fresh process, and getting its figures back."""
 
 import json
+import math
 import os
 import pathlib
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+Record = Callable[[dict[str, Any]], None]
+"""Adds figures to a part's results, and writes the file."""
+_MARK = "figures: "
+_LATE = "The time is up. Name fewer parts, or raise --seconds."
 
 
 class Failure(Exception):
@@ -15,7 +23,13 @@ class Failure(Exception):
 
 class Setting(NamedTuple):
     folder: pathlib.Path
-    small: bool
+    size: str
+    deadline: float = math.inf
+    """By `time.monotonic`."""
+
+    @property
+    def small(self) -> bool:
+        return self.size == "small"
 
     def environment(self) -> dict[str, str]:
         """One GPU, and one cache, so that each program is compiled once."""
@@ -35,14 +49,44 @@ def require(condition: object, problem: str) -> None:
         raise Failure(problem)
 
 
-def work(module: str, setting: Setting, *arguments: str) -> dict[str, Any]:
-    """The result of the function that `module` hands to `serve`."""
-    command = [sys.executable, "-m", f"{__package__}.{module}", setting.folder, str(setting.small)]
-    ended = subprocess.run([*command, *arguments], env=setting.environment(), capture_output=True, text=True)
-    require(ended.returncode == 0, f"{module} ended with status {ended.returncode}:\n{ended.stderr[-4000:]}")
-    return json.loads(ended.stdout.splitlines()[-1])
+def run(
+    command: list[Any], setting: Setting, environment: dict[str, str], ends_at: Callable[[str], object]
+) -> tuple[int, str]:
+    """Returns its status and output. It is killed at the deadline, or when `ends_at` says so of a line."""
+    log = ""
+    require(time.monotonic() < setting.deadline, _LATE)
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        timer = threading.Timer(setting.deadline - time.monotonic(), process.kill)
+        timer.start()
+        try:
+            for line in process.stdout:
+                log += line
+                if ends_at(line):
+                    process.kill()
+        finally:
+            timer.cancel()
+    require(process.returncode == 0 or time.monotonic() < setting.deadline, _LATE)
+    return process.returncode, log
 
 
-def serve(function: Callable[..., dict[str, Any]]) -> None:
-    folder, small, *arguments = sys.argv[1:]
-    print(json.dumps(function(Setting(pathlib.Path(folder), small == "True"), *arguments)))
+def work(module: str, setting: Setting, record: Record, *arguments: str) -> None:
+    """Runs the function that `module` hands to `serve`, and passes on its figures as they come."""
+
+    def take(line: str) -> None:
+        if _MARK in line:
+            record(json.loads(line.partition(_MARK)[2]))
+
+    command = [sys.executable, "-m", f"{__package__}.{module}", setting.folder, setting.size, *arguments]
+    status, log = run(command, setting, setting.environment(), take)
+    require(status == 0, f"{module} ended with status {status}:\n{log[-4000:]}")
+
+
+def emit(**figures: Any) -> None:
+    os.write(sys.stdout.fileno(), f"{_MARK}{json.dumps(figures)}\n".encode())
+
+
+def serve(function: Callable[..., dict[str, Any] | None]) -> None:
+    folder, size, *arguments = sys.argv[1:]
+    emit(**function(Setting(pathlib.Path(folder), size), *arguments) or {})

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from MaxText import checkpointing
+from MaxText.checkpointing.arrays import pinned
 from MaxText.checkpointing.format import zarr
 from MaxText.checkpointing.saving import off_device
 
@@ -30,7 +31,7 @@ def plain_copies(monkeypatch):
     """How many shards went the ordinary way, for each call."""
     calls, plainly = [], off_device._plainly
     monkeypatch.setattr(off_device, "_plainly", lambda some: calls.append(len(some)) or plainly(some))
-    monkeypatch.setattr(off_device, "_pinned_memory", off_device._PinnedMemory())
+    monkeypatch.setattr(pinned, "budget", pinned.Budget())
     return calls
 
 
@@ -54,7 +55,7 @@ def test_a_pinned_pool_that_the_program_has_filled_costs_only_speed(plain_copies
     with monkeypatch.context() as patch:
         patch.setattr(jax, "device_put", exhausted)
         assert numbers(off_device.to_host(some, GIB, "gpu")) == [0, 1, 2]
-    assert (plain_copies, off_device._pinned_memory._held) == ([3], 0)
+    assert (plain_copies, pinned.budget.held.total()) == ([3], 0)
 
 
 @pytest.mark.parametrize("snapshot", [False, True])
@@ -71,6 +72,21 @@ def test_no_more_leaves_the_devices_at_once_than_the_flag_allows(
         manager.save(0, state)
     assert [count for count in plain_copies if count] == [4, 4, 4]
     assert numbers(checkpointing.load(tmp_path, state).values()) == list(range(6))
+
+
+@pytest.mark.parametrize(("host_kib", "plain"), [(100, 2), (12, 4)])
+def test_each_gpu_has_its_own_cap_within_the_hosts_memory(plain_copies, monkeypatch, host_kib, plain):
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(4 * KIB / GIB))
+    monkeypatch.setattr(pinned, "_host_bytes", lambda: host_kib * KIB)
+    some = [jax.device_put(shard, device) for device in jax.devices()[:2] for shard in shards(4)]
+    assert numbers(off_device.to_host(some, GIB, "gpu")) == [0, 1, 2, 3] * 2
+    assert plain_copies == [plain]
+
+
+def test_a_tpus_window_stays_within_its_premapped_buffer(plain_copies, monkeypatch):
+    monkeypatch.setenv("TPU_PREMAPPED_BUFFER_SIZE", str(4 * KIB))
+    off_device.to_host(shards(7), GIB, "tpu")
+    assert plain_copies == [3, 3, 1]
 
 
 class Chip:
