@@ -17,7 +17,6 @@ job saves and goes on.
 import argparse
 import contextlib
 import functools
-import importlib.util
 import math
 import os
 import signal
@@ -88,10 +87,10 @@ def _supervisor(options: argparse.Namespace) -> Supervisor:
     if not options.ray:
         for_launch = functools.partial(environments, options.processes, options.devices_per_process or 1)
         return Machine(options.grace_seconds, for_launch, label=options.processes is not None)
-    if not importlib.util.find_spec("ray"):
-        raise UsageError("--ray needs Ray: install this package with its [ray] extra, on every host.")
-    from .launching.ray_driver import RayCluster
-
+    try:
+        from .launching.ray_driver import RayCluster
+    except ImportError as error:
+        raise UsageError(f"--ray needs this package with its [ray] extra, on every host ({error}).") from None
     return RayCluster(options.grace_seconds, options.ray, options.devices_per_process)
 
 
