@@ -71,7 +71,8 @@ def names_in(folder):
 
 def test_a_kill_while_saving_or_deleting_loses_no_committed_step_and_leaves_nothing_for_good(front):
     committed, outcomes = front.run(go_on) + 1, set()
-    for allowed in (1, 8, 14, 20):  # a save makes about 12 changes, and so does a deletion
+    # A save makes about 12 changes. So does a deletion, unless the bucket deletes in batches.
+    for allowed in (1, 8, 14, 20 if front.folder.startswith("gs:") else 15):
         with client_process(front.environment) as victim:
             pid, left, step = victim.submit(os.getpid).result(), iter(range(allowed)), committed + 1
 
