@@ -15,7 +15,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 
 from ...runtime.log import logger
-from . import internals, v0, v1
+from . import private_names, v0, v1
 from .bare import checkpointers, v1_functions
 from .errors import UnservedError
 
@@ -47,7 +47,6 @@ def install() -> None:
     """
     _take_over_manager(ocp.CheckpointManager, v0.CheckpointManager)
     _take_over_manager(ocp.v1.training.Checkpointer, v1.Checkpointer)
-    ocp.CheckpointManager.__getattr__ = _private_attribute
     for kind in (ocp.Checkpointer, ocp.AsyncCheckpointer):
         _take_over_checkpointer(kind)
     replaced = {
@@ -85,7 +84,7 @@ def _take_over_manager(theirs: Any, ours: type) -> None:
             made.__exit__(kind, error, traceback)
         return leave(self, kind, error, traceback)
 
-    theirs.__init__, theirs.__exit__ = __init__, __exit__
+    theirs.__init__, theirs.__exit__, theirs.__getattr__ = __init__, __exit__, _private_attribute
     _pass_on(theirs, ours)
 
 
@@ -152,22 +151,11 @@ def _shared_names(theirs: type, ours: type) -> list[str]:
     return [name for name in vars(ours) if not name.startswith("_") and name in vars(theirs)]
 
 
-def _private_attribute(manager: Any, name: str) -> Any:
-    """Those that subclasses and wrappers are known to read. Orbax's private helpers work on them too."""
-    if made := vars(manager).get(_OURS):
-        options = made._options
-        known = {
-            "_checkpoints": lambda: internals.CheckpointInfos(list(made._run.infos)),
-            "_directory": lambda: made.directory,
-            "_options": lambda: options,
-            "_multiprocessing_options": lambda: options.multiprocessing_options,
-            "_preservation_policy": lambda: options.preservation_policy,
-            "_save_decision_policy": lambda: options.save_decision_policy,
-            "_step_name_format": lambda: options.step_name_format,
-        }
-        if name in known:
-            return known[name]()
-    raise AttributeError(f"{type(manager).__name__!r} object has no attribute {name!r}")
+def _private_attribute(instance: Any, name: str) -> Any:
+    made = vars(instance).get(_OURS)
+    if made and name in (known := private_names.of(made)):
+        return known[name]()
+    raise AttributeError(f"{type(instance).__name__!r} object has no attribute {name!r}")
 
 
 def _function(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:

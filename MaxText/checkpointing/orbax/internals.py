@@ -1,5 +1,6 @@
 """What the stand-ins need of Orbax that has only private names."""
 
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from orbax.checkpoint._src.handlers.checkpoint_handler import default_typestr
 from orbax.checkpoint._src.handlers.composite_checkpoint_handler import get_legacy_handler_wrapper
 from orbax.checkpoint._src.metadata.checkpoint_info import CheckpointInfos
 from orbax.checkpoint._src.metadata.tree import TreeMetadata
+from orbax.checkpoint._src.threading import OptionalRef
 from orbax.checkpoint.experimental.v1._src.context.context import get_context
 from orbax.checkpoint.experimental.v1._src.handlers.registration import (
     resolve_handler_for_load,
@@ -27,6 +29,7 @@ from orbax.checkpoint.experimental.v1._src.training import checkpointer
 
 __all__ = [
     "CheckpointInfos",
+    "OptionalRef",
     "PreserveAll",
     "StatefulCheckpointableHandler",
     "TreeMetadata",
@@ -44,6 +47,12 @@ __all__ = [
 v0_save_policy = checkpoint_manager._get_default_save_decision_policy
 v0_keep_policy = checkpoint_manager._get_default_preservation_policy
 v1_keep_policy = checkpointer._get_default_preservation_policy
+
+
+def check_form(items: Any, args: Any, is_single: bool) -> None:
+    """Raises Orbax's `ValueError` unless a call fits a manager with one unnamed item, or with named ones."""
+    manager: Any = types.SimpleNamespace(_default_item=OptionalRef(is_single))
+    checkpoint_manager.CheckpointManager._validate_args(manager, items, args)
 
 
 def json_file(handler: Any) -> str:

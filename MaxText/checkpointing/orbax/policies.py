@@ -13,13 +13,15 @@ from ..options import Options
 from ..run import Step, retention
 from . import internals
 
+_EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
+
 Info = Any
 """Orbax's `CheckpointInfo`: a step, its time and its metrics."""
 
 
 def infos_of(steps: Mapping[int, Step]) -> list[Info]:
     def time(step: Step) -> datetime.datetime:
-        return datetime.datetime.fromtimestamp(step.info.time or 0, datetime.UTC)
+        return _EPOCH + datetime.timedelta(seconds=step.info.time or 0)
 
     return [
         ocp.checkpoint_manager.CheckpointInfo(n, time(step), step.info.metrics) for n, step in steps.items()
@@ -45,6 +47,12 @@ class Policies:
         if self.keeping:
             replaced |= dict.fromkeys(retention.FLAGS)
         return dataclasses.replace(self.flags, **{**replaced, **self.overrides})
+
+    @property
+    def is_continuous(self) -> bool:
+        each = getattr(self.saving, "policies", [self.saving])
+        continuous = ocp.checkpoint_managers.ContinuousCheckpointingPolicy
+        return self.flags.enable_continuous_checkpointing or any(isinstance(x, continuous) for x in each)
 
     def say_save(self, step: int, before: Sequence[Info], context: Any) -> bool:
         """The flags' periods are not asked here, since the manager knows them."""

@@ -35,6 +35,7 @@ METRICS = "metrics"
 Receivers = Callable[[Checkpoint], Mapping[str, Any]]
 
 _ROOT_METADATA, _OLD_ROOT_METADATA = "metadata/_ROOT_METADATA", "metadata/metadata"
+_IS_CONTINUOUS = "/jax/orbax/checkpoint_manager/continuous_checkpointing_enabled"
 
 
 class Translation:
@@ -54,12 +55,13 @@ class Translation:
         `on_entry` is Orbax's logger.
         """
         _refuse_what_cannot_be_honoured(options)
-        self.location, self._options = locate(directory), options
+        self.location, self.options = locate(directory), options
         self._metadata = as_json("metadata", metadata)
         merged, overrides = _merged(options, flags), supervision.present.flags
         keeping = None if overrides.keys() & retention.FLAGS else options.preservation_policy
         self._policies = Policies(options.save_decision_policy, keeping, merged, overrides)
         self._statistics = Statistics(self.location, on_entry, merged.async_checkpointing)
+        jax.monitoring.record_scalar(_IS_CONTINUOUS, int(self._policies.is_continuous))
         self._names = names = _step_names(options.step_name_format)
         conventions = Conventions(
             names=names,
@@ -111,9 +113,9 @@ class Translation:
         return {**steps, local.step: Step(self._names.of(local.step), True, StepInfo.of(local))}
 
     def _trash(self) -> Location | None:
-        if subfolder := self._options.todelete_subdir:
+        if subfolder := self.options.todelete_subdir:
             return self.location / subfolder
-        if not (path := self._options.todelete_full_path):
+        if not (path := self.options.todelete_full_path):
             return None
         if self.location.capabilities.file_system:
             raise UsageError("todelete_full_path is for buckets. On a disk, use todelete_subdir.")
@@ -143,7 +145,7 @@ class Translation:
             with contextlib.suppress(FileNotFoundError):
                 content = json.loads((self.location / path).read_bytes())
                 return content.get("custom_metadata", content.get("custom", content)) or {}
-        return self._metadata or {} if self._options.save_root_metadata or self._options.read_only else {}
+        return self._metadata or {} if self.options.save_root_metadata or self.options.read_only else {}
 
     def _write_root_metadata(self) -> None:
         if jax.process_index() == 0 and not (file := self.location / _ROOT_METADATA).exists():
@@ -172,14 +174,14 @@ class Translation:
 
     def _policy_says_save(self, step: int, replacing: bool) -> bool:
         before = [info for info in self.infos if info.step != step] if replacing else self.infos
-        if self._options.read_only or (before and before[-1].step >= step):
+        if self.options.read_only or (before and before[-1].step >= step):
             return False
         busy = self.manager.is_saving
         context = ocp.checkpoint_managers.DecisionContext(
-            is_saving_in_progress=busy and self._options.enable_should_save_is_saving_in_progress_check,
+            is_saving_in_progress=busy and self.options.enable_should_save_is_saving_in_progress_check,
             in_progress_step=self.steps()[-1] if busy and self.infos else None,
             reached_preemption=(self.overridden_preemption or self._jax_says_preempted)(step),
-            multiprocessing_options=self._options.multiprocessing_options,
+            multiprocessing_options=self.options.multiprocessing_options,
             cancel_in_progress_save=lambda: None,  # it is waited for instead
         )
         return self._policies.say_save(step, before, context)
@@ -201,7 +203,7 @@ class Translation:
     def _on_event(self, event: Event) -> None:
         if event.kind == "save":
             self._statistics.committed()
-            timing = self._options.async_options
+            timing = self.options.async_options
             if timing and timing.post_finalization_callback and jax.process_index() == 0:
                 timing.post_finalization_callback()
 
@@ -236,7 +238,7 @@ class Translation:
     def _clear_the_way(self, damaged: int) -> str:
         """The program has asked for this step, and must not get another. Its next start may."""
         *older, newest = sorted(self.steps()) or [-1]
-        if damaged != newest or not older or self._options.read_only or not self.flags.checkpoint_fallback:
+        if damaged != newest or not older or self.options.read_only or not self.flags.checkpoint_fallback:
             return ""
         self.manager.role.pass_over(damaged)
         supervision.present.fell_back(self.manager, damaged)

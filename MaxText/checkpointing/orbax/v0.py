@@ -321,18 +321,10 @@ class CheckpointManager:
         with naming_damage(folder := self._run.folder(_existing(self._run, step))):
             return self._run.only_local(step) or open_folder(folder)
 
-    # Orbax's ways to name the items of a call
-
     def _check_form(self, items: Any, args: Any, is_single: bool) -> None:
         if self._is_single is None:
             self._is_single = is_single
-        if isinstance(items, ocp.args.CheckpointArgs):
-            raise UsageError("Pass Orbax's args by keyword: args=...")
-        if args is not None and not isinstance(args, ocp.args.CheckpointArgs):
-            raise UsageError(f"args must be one of ocp.args, not a {type(args).__name__}.")
-        if args is not None and self._is_single == isinstance(args, ocp.args.Composite):
-            kind = "one item with no name, so args cannot" if self._is_single else "named items, so args must"
-            raise UsageError(f"This manager's steps have {kind} be ocp.args.Composite.")
+        internals.check_form(items, args, self._is_single)
 
     def _args_by_item(
         self, items: Any, keywords: Any, args: Any, to_save: bool, source: Checkpoint | None = None

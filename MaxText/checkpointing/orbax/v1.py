@@ -72,6 +72,8 @@ class Checkpointer:
             save_decision_policy=saving,
             preservation_policy=keeping,
             step_name_format=step_name_format or ocp.step.standard_name_format(),
+            cleanup_tmp_directories=cleanup_tmp_directories,
+            lightweight_initialize=lightweight_initialize,
             todelete_full_path=context.deletion.gcs_deletion_options.todelete_full_path,
             async_options=context.asynchronous.v0(),
             file_options=context.file.v0(),

@@ -1,9 +1,9 @@
 """The draft of a step: all that this process has of it, taken at the moment of the call."""
 
 import dataclasses
+import datetime
 import functools
 import importlib.metadata
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -89,7 +89,7 @@ def take_draft(
     meshes = (x.mesh for x in snapshot.shardings if isinstance(x, jax.sharding.NamedSharding))
     manifest = Manifest(
         step=contents.step,
-        time=time.time(),
+        time=datetime.datetime.now(datetime.UTC).timestamp(),  # the clock of Orbax's policies
         metrics=metrics,
         metadata=metadata,
         mesh=next(({str(axis): size for axis, size in mesh.shape.items()} for mesh in meshes), None),

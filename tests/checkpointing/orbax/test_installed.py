@@ -79,6 +79,8 @@ def a_subclass_reads_private_names_and_its_overrides_are_called(folder):
             manager.save(step, args=args.StandardSave(tree(step)))
         assert (manager.all_steps(), manager._options.step_prefix) == ([0, 3, 4], "ckpt")
         assert isinstance(manager, ocp.CheckpointManager)
+        assert manager._default_item.get() is True
+        assert not hasattr(manager, "_checkpointer")
     assert is_ours(folder / "ckpt_4")
     assert not warned
     assert {stat.S_IMODE(os.stat(x).st_mode) for x in (folder, folder / "ckpt_4")} == {0o700}
@@ -152,6 +154,7 @@ def v1_is_served_however_it_was_imported(folder):
     with ocp.v1.training.Checkpointer(folder / "run") as checkpointer:
         checkpointer.save(7, tree(7))
         same(checkpointer.load(abstract_state=tree()), 7)
+        assert checkpointer._manager.reached_preemption(7) is False
     assert is_ours(folder / "one")
     assert is_ours(folder / "run/7")
     with as_stock():

@@ -22,6 +22,8 @@ DEFAULT = "default"
 """The name of a step's only item, if the program has given it none."""
 
 _TREE_HANDLERS = (ocp.StandardCheckpointHandler, ocp.PyTreeCheckpointHandler)
+_NO_HANDLER = "does not match with any registered handler"
+"""Orbax's words, by which a program can tell this `ValueError` from others."""
 
 
 class Handlers:
@@ -41,7 +43,9 @@ class Handlers:
         if item == METRICS and isinstance(args, ocp.args.JsonSave | ocp.args.JsonRestore):
             return self.for_stored(METRICS)
         if self._allowed and item not in self._allowed:
-            raise UsageError(f"This manager has no item {item}; it has {', '.join(sorted(self._allowed))}.")
+            raise UsageError(
+                f"The item {item} {_NO_HANDLER}: this manager has {', '.join(sorted(self._allowed))}."
+            )
         for key in (item, None) if self._registry else ():
             if self._registry.has(key, args):
                 self._named[item] = self._registry.get(key, args)
@@ -50,7 +54,7 @@ class Handlers:
             self._named[item] = ocp.args.get_registered_handler_cls(args)()
         if not isinstance(args, ocp.args.get_registered_args_cls(handler := self._named[item])):
             raise UsageError(
-                f"The item {item} has a {type(handler).__name__}, which takes no {type(args).__name__}."
+                f"{type(args).__name__} {_NO_HANDLER}: the item {item} has a {type(handler).__name__}."
             )
         return handler
 
