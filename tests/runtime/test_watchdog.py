@@ -179,3 +179,10 @@ def test_a_save_that_needs_a_dead_process_is_not_waited_for(tmp_path):
         job.signal(1, signal.SIGKILL)
         assert job.wait()[0].returncode == 1
     assert not (tmp_path / "0").exists()
+
+
+@pytest.mark.slow
+def test_a_program_may_clear_jaxs_listeners_as_tunix_does():
+    program = "with Watchdog():\n    time.sleep(1)\n    jax.monitoring.clear_event_listeners()"
+    (result,) = run_job(["-c", f"import jax, time\nfrom MaxText.checkpointing import Watchdog\n{program}"])
+    assert (result.returncode, result.stderr) == (0, "")

@@ -213,8 +213,10 @@ class Watchdog(FailureWatch):
         try:
             yield
         finally:
-            jax.monitoring.unregister_scalar_listener(began)
-            jax.monitoring.unregister_event_duration_listener(ended)
+            with contextlib.suppress(AssertionError, ValueError):  # The program has cleared JAX's listeners.
+                jax.monitoring.unregister_scalar_listener(began)
+            with contextlib.suppress(AssertionError, ValueError):
+                jax.monitoring.unregister_event_duration_listener(ended)
 
 
 def _place_of(thread: int) -> list[tuple[str, int]]:
