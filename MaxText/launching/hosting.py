@@ -15,6 +15,7 @@ from .imports import Importing
 from .program import PACKAGE, STEP_TIMEOUT
 
 STAND_INS = f"{PACKAGE}.checkpointing.orbax"
+_POST_TRAINING = "maxtext.trainers.post_train.hooks"
 
 
 def run_as_main(words: Sequence[str]) -> None:
@@ -28,6 +29,11 @@ def run_as_main(words: Sequence[str]) -> None:
         runpy.run_path(words[0], run_name="__main__")
 
 
+def _after_post_training() -> None:
+    """What knows Google's MaxText is loaded by its name, and only for such a program."""
+    importlib.import_module(f"{PACKAGE}.upstream.post_training").resume_data(sys.modules[_POST_TRAINING])
+
+
 class Host:
     def __init__(self, flags: Mapping[str, Any], imported: launcher.Imports) -> None:
         self._flags, self._joins = dict(flags), bool(os.environ.pop(launcher.JOINS, ""))
@@ -36,7 +42,7 @@ class Host:
         preemption.save_on_sigusr1()
         self._importing: Importing | None = None
         after = {"jax": self._after_jax, "orbax.checkpoint": self._after_orbax, STAND_INS: self._install}
-        self._importing = Importing(after, imported)
+        self._importing = Importing(after | {_POST_TRAINING: _after_post_training}, imported)
 
     def _after_jax(self) -> None:
         import jax

@@ -1,13 +1,16 @@
 """The manager that MaxText's loop gets: our stand-in for Orbax's, with MaxText's habits."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from orbax.checkpoint import v1 as ocp
 
-from ..checkpointing import Checkpoint, Options, orbax
+from ..checkpointing import Checkpoint, Options, Restored, Trouble, orbax
 from ..runtime.errors import MismatchError
 from .data_position import DataPosition
+from .flags import Own
+from .judging import Judge
 from .stored_state import require_same_leaves
 
 STATE = "items"
@@ -24,6 +27,7 @@ class Checkpointer(orbax.Checkpointer):
     Attributes:
         position: set before the restore.
         resumed_step: the step that it really got.
+        judge: of the steps since then.
     """
 
     position: DataPosition
@@ -35,6 +39,8 @@ class Checkpointer(orbax.Checkpointer):
         super().__init__(config.checkpoint_dir, context=context, logger=logger, flags=flags)
         self.use_async = flags.async_checkpointing
         self.resumed_step: int | None = None
+        self.judge: Judge | None = None
+        self._restored: Restored | None = None
         self._allow_partial = allow_partial
         self._state_item = _stock_item_name(config, mesh)
         self._last_step = config.steps - 1 if flags.save_checkpoint_on_completion else None
@@ -53,6 +59,23 @@ class Checkpointer(orbax.Checkpointer):
     def _has_last(self) -> bool:
         return any(each.step == self._last_step for each in self.checkpoints)
 
+    def begin_judging(self, config: Any, own: Own, mesh: Any) -> Judge:
+        self.judge = Judge(self._run.manager, self._restored, config, own, mesh)
+        return self.judge
+
+    def roll_back(self, trouble: Trouble) -> None:
+        """MaxText must set its loop up again, and so restore."""
+        assert self.judge
+        self.judge.guard.roll_back(trouble)
+        self.judge = self.resumed_step = self._restored = None
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            if self.judge:
+                self.judge.guard.close()
+        finally:
+            super().__exit__(*exception)
+
     def should_save(self, step: Any) -> bool:
         """MaxText trusts the period to save a last step that it divides, even when saving continuously."""
         return super().should_save(step) or step == self._last_step
@@ -62,6 +85,10 @@ class Checkpointer(orbax.Checkpointer):
     ) -> Any:
         items = {self._state_item if name == STATE else name: x for name, x in checkpointables.items()}
         force = force or step == self._last_step
+        if self.judge:
+            keywords["custom_metadata"] = self.judge.guard.metadata() | (
+                keywords.get("custom_metadata") or {}
+            )
         return super().save_checkpointables_async(
             step, items | self.position.to_save(), force=force, **keywords
         )
@@ -86,10 +113,10 @@ class Checkpointer(orbax.Checkpointer):
             name = source.state_item or STATE
             return {name: abstract_checkpointables[STATE], **self.position.to_load(source)}
 
-        if not (found := self.resume(wanted)):
+        if not (restored := self._restore(None, wanted)):
             raise NothingSavedError
-        self.resumed_step, items = found
-        return {STATE: items[name]}
+        self.resumed_step, self._restored = restored.step, dataclasses.replace(restored, state=None, items={})
+        return {STATE: restored.items[name]}
 
 
 def _stock_item_name(config: Any, mesh: Any) -> str:

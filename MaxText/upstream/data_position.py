@@ -21,7 +21,9 @@ def is_one_per_process(config: Any) -> bool:
     return not config.grain_use_elastic_iterator and config.expansion_factor_real_data in (-1, 1)
 
 
-def check(config: Any, allow_fresh: bool = False) -> None:
+def check(config: Any, allow_fresh: bool = False, rolls_back: bool = False) -> None:
+    if rolls_back and config.dataset_type not in ("grain", "synthetic"):
+        raise UsageError(f"max_rollbacks cannot be honoured: dataset_type={_name(config)} cannot go back.")
     is_saved = config.dataset_type in ("grain", "synthetic", "olmo_grain")
     if config.enable_checkpointing and not (is_saved or allow_fresh):
         logger.warning(

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from ..checkpointing import Options
+from ..pyconfig import values
 from ..runtime.errors import UsageError, listing
 
 _PATHWAYS = "Under Pathways, Orbax's own handlers must move the arrays."
@@ -27,26 +28,33 @@ _CONTINUOUS_TIMEOUT_SECONDS = 3600
 
 
 @dataclasses.dataclass(frozen=True)
-class Allowed:
-    """Flags of ours for what stock MaxText does unasked."""
+class Own:
+    """Our flags that are no `Options`. The first two allow what stock MaxText does unasked."""
 
     allow_fresh_data: bool = False
     allow_partial_restore: bool = False
+    step_timeout_seconds: float | None = None
+    max_rollbacks: int = 0
+    rollback_skip_batches: int | None = None
 
 
-_ALLOWANCES = {field.name for field in dataclasses.fields(Allowed)}
+_OWN = {field.name: field.type for field in dataclasses.fields(Own)}
 
 
-def allowed(ours: Mapping[str, Any]) -> Allowed:
-    given = {name: ours[name] for name in _ALLOWANCES & ours.keys()}
-    for name, value in given.items():
-        if not isinstance(value, bool):
-            raise UsageError(f"{name} must be true or false, not {value!r}.")
-    return Allowed(**given)
+def own(ours: Mapping[str, Any]) -> Own:
+    given = {}
+    for name in _OWN.keys() & ours.keys():
+        try:
+            given[name] = values.parse(str(ours[name]), _OWN[name])
+        except ValueError as error:
+            raise UsageError(f"{name}={ours[name]}: {error}") from None
+        if (given[name] or 0) < 0:
+            raise UsageError(f"{name} must be 0 or more, not {given[name]}.")
+    return Own(**given)
 
 
 def _for_options(ours: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in ours.items() if name not in _ALLOWANCES}
+    return {name: value for name, value in ours.items() if name not in _OWN}
 
 
 def refuse_pathways_backend() -> None:
@@ -68,11 +76,11 @@ def split(keys: Mapping[str, Any], known: Collection[str]) -> tuple[dict[str, An
     if refused := [name for name in _REFUSED if str(keys.get(name)).lower() not in _OFF]:
         reasons = listing([f"{name}={keys[name]}: {_REFUSED[name]}" for name in refused])
         raise UsageError(f"These flags cannot be honoured:{reasons}\nLeave them out, or run stock MaxText.")
-    names = {field.name for field in dataclasses.fields(Options)} - {"read_only", *known} | _ALLOWANCES
+    names = {field.name for field in dataclasses.fields(Options)} - {"read_only", *known} | _OWN.keys()
     ours = {name: keys[name] for name in names & keys.keys()}
     ours |= dict.fromkeys(name for name in ours if str(ours[name]).lower() == "none")
     Options(**_for_options(ours))
-    allowed(ours)
+    own(ours)
     return {name: value for name, value in keys.items() if name not in ours}, ours
 
 
@@ -85,15 +93,15 @@ def options(config: Any, ours: Mapping[str, Any]) -> Options:
     if config.enable_checkpointing and config.checkpoint_period <= 0:
         raise UsageError(f"MaxText needs a checkpoint_period above 0, not {config.checkpoint_period}.")
     shared = (field.name for field in dataclasses.fields(Options))
-    values = {name: getattr(config, name) for name in shared if hasattr(config, name)}
+    chosen = {name: getattr(config, name) for name in shared if hasattr(config, name)}
     if config.enable_emergency_checkpoint:
-        values["enable_checkpointing"] = True
+        chosen["enable_checkpointing"] = True
     else:  # MaxText ignores them then
-        values |= {"local_checkpoint_directory": "", "local_checkpoint_period": 0}
+        chosen |= {"local_checkpoint_directory": "", "local_checkpoint_period": 0}
     if config.enable_continuous_checkpointing:
-        values |= {"checkpoint_period": 0, "checkpoint_timeout_seconds": _CONTINUOUS_TIMEOUT_SECONDS}
+        chosen |= {"checkpoint_period": 0, "checkpoint_timeout_seconds": _CONTINUOUS_TIMEOUT_SECONDS}
     if config.async_checkpointing_timeout_secs:
-        values["checkpoint_timeout_seconds"] = config.async_checkpointing_timeout_secs
+        chosen["checkpoint_timeout_seconds"] = config.async_checkpointing_timeout_secs
     if ours.get("checkpoint_keep_best"):
         raise UsageError("checkpoint_keep_best cannot be honoured: MaxText gives its saves no metrics.")
-    return Options(**values | _for_options(ours))
+    return Options(**chosen | _for_options(ours))

@@ -12,7 +12,11 @@ from ..runtime.log import logger
 VERSION = "0.2.7"
 
 FUNCTIONS = {
-    "trainers.pre_train.train": {"main": "argv", "run": "config recorder elastic_retry_cache"},
+    "trainers.pre_train.train": {
+        "main": "argv",
+        "run": "config recorder elastic_retry_cache",
+        "training_loop_iteration": "jax_device_state python_vars immutable_data elastic_retry_cache",
+    },
     "configs.pyconfig": {"_prepare_for_pydantic": "raw_keys config_class"},
     "utils.train_utils": {
         "create_checkpoint_manager": "config mesh init_state_fn",

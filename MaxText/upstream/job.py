@@ -1,15 +1,18 @@
-"""One process's life around MaxText's loop: any process's error is printed by all, and ends all."""
+"""One process's life around MaxText's loop: a hang or any process's error is printed by all, and ends all."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..checkpointing import Options
+from ..checkpointing.orbax import supervision
 from ..runtime.errors import CheckpointError
 from ..runtime.job import preemption
 from ..runtime.job.agreement import Channel
 from ..runtime.job.distributed import compile_alike
-from ..runtime.job.failure import FailureWatch
+from ..runtime.job.watchdog import Watchdog
+
+_IDLE_START_SECONDS = 1800
 
 
 class Job:
@@ -17,19 +20,22 @@ class Job:
 
     Attributes:
         resources: what must be closed however the loop ends.
+        watchdog: set by `run`.
     """
+
+    watchdog: Watchdog
 
     def __init__(self) -> None:
         self.resources = contextlib.ExitStack()
         self._ending = "finishing"
 
-    def run(self, loop: Callable[[], None], options: Options) -> None:
+    def run(self, loop: Callable[[], None], options: Options, step_timeout: float | None) -> None:
         """All processes call this, once they have joined the job."""
         compile_alike()
         with contextlib.ExitStack() as signals:
             if options.enable_checkpointing and options.enable_autocheckpoint:
                 signals.enter_context(preemption.listening())  # already while the model is being built
-            watch = FailureWatch()
+            self.watchdog = watch = supervision.present.watch(step_timeout)
             watch.clean_up = self.resources.close
             try:
                 farewell = Channel(options.checkpoint_timeout_seconds)
@@ -41,6 +47,10 @@ class Job:
                 # MaxText wraps the error of a save, which would lose its exit status.
                 wrapped = type(error) is RuntimeError and isinstance(error.__cause__, CheckpointError)
                 watch.fail((wrapped and error.__cause__) or error)
+
+    def starting_up(self) -> None:
+        """MaxText may wait long for its data, however quick its steps are."""
+        self.watchdog.begin("the start-up", seconds=_IDLE_START_SECONDS, start_up=True)
 
     @contextlib.contextmanager
     def loading_batch(self, config: Any, their_guard: Callable[[Any], Any]) -> Iterator[None]:

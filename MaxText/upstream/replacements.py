@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
 import sys
 import types
@@ -11,7 +12,7 @@ from typing import Any
 
 from orbax.checkpoint import v1 as ocp
 
-from ..checkpointing import Options, open_checkpoint, orbax
+from ..checkpointing import Options, Trouble, open_checkpoint, orbax
 from ..checkpointing.orbax import internals
 from ..convert import layouts
 from ..runtime.errors import UsageError
@@ -30,6 +31,7 @@ def install(theirs: types.SimpleNamespace) -> None:
     for module, name, replacement in (
         (theirs.pyconfig, "_prepare_for_pydantic", ours.take_flags),
         (theirs.train, "run", ours.run),
+        (theirs.train, "training_loop_iteration", ours.iterate),
         (theirs.train_utils, "create_checkpoint_manager", ours.create_manager),
         (theirs.train_utils, "create_rampup_manager", ours.create_rampup),
         (theirs.checkpointing, "load_state_if_possible", ours.load_state),
@@ -44,13 +46,17 @@ def install(theirs: types.SimpleNamespace) -> None:
 
 
 class _Overlay:
-    """A module with a few other members, for one importer. Orbax itself stays as it is."""
+    """A module or a config with a few other members, for one user. The original stays as it is."""
 
-    def __init__(self, module: types.ModuleType, **members: Any) -> None:
+    def __init__(self, module: Any, **members: Any) -> None:
         vars(self).update(members, _module=module)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+class _FinishedError(Exception):
+    """Leads out of MaxText's start-up, which would call a finished run an error."""
 
 
 class _Replacements:
@@ -59,8 +65,9 @@ class _Replacements:
     def __init__(self, theirs: types.SimpleNamespace) -> None:
         self._theirs, self._job = theirs, Job()
         self._own_flags: dict[str, Any] = {}
-        self._options, self._allowed = Options(), flags.Allowed()
+        self._options, self._own = Options(), flags.Own()
         self._config: Any = None
+        self._manager: Checkpointer | None = None
         self._move_rampup: Callable[[int], None] = lambda step: None
 
     def take_flags(self, original: Original, raw_keys: dict[str, Any], config_class: Any) -> Any:
@@ -72,19 +79,40 @@ class _Replacements:
 
     def run(self, original: Original, config: Any, *args: Any, **keywords: Any) -> None:
         with _refusing():
-            self._options = flags.options(config, self._own_flags)
-            self._config, self._allowed = config, flags.allowed(self._own_flags)
-            data_position.check(config, self._allowed.allow_fresh_data)
-        self._job.run(lambda: original(config, *args, **keywords), self._options)
+            self._options = orbax.supervision.present.applied_to(flags.options(config, self._own_flags))
+            self._config, self._own = config, flags.own(self._own_flags)
+            data_position.check(config, self._own.allow_fresh_data, bool(self._own.max_rollbacks))
+            if self._own.max_rollbacks and not self._options.enable_checkpointing:
+                raise UsageError("max_rollbacks needs enable_checkpointing=true.")
+        loop = functools.partial(original, config, *args, **keywords)
+        self._job.run(lambda: self._train(loop), self._options, self._own.step_timeout_seconds)
+
+    def _train(self, loop: Callable[[], None]) -> None:
+        while True:
+            self._job.starting_up()
+            try:
+                loop()
+                if self._manager and self._manager.judge:
+                    self._manager.judge.judge()
+                return
+            except _FinishedError as finished:
+                logger.info("%s", finished)
+                return
+            except Trouble as trouble:
+                assert self._manager
+                self._job.starting_up()
+                self._manager.roll_back(trouble)
+            gc.collect()  # The state must leave the devices, and the data its workers, before others come.
 
     def create_manager(self, original: Original, config: Any, mesh: Any, init_state_fn: Any) -> Any:
-        if not self._options.enable_checkpointing:
-            return None
+        if self._manager or not self._options.enable_checkpointing:
+            return self._manager
         if not config.checkpoint_dir:
             raise UsageError("Checkpoints need a run_name and a base_output_directory, or a checkpoint_dir.")
         cloud_logger = self._theirs.checkpointing.setup_checkpoint_logger(config)
-        manager = Checkpointer(config, mesh, self._options, cloud_logger, self._allowed.allow_partial_restore)
-        return self._job.resources.enter_context(manager)
+        manager = Checkpointer(config, mesh, self._options, cloud_logger, self._own.allow_partial_restore)
+        self._manager = self._job.resources.enter_context(manager)
+        return manager
 
     def create_rampup(self, original: Original, config: Any, checkpoint_manager: Any) -> Any:
         """MaxText sets its growing batch size by the newest step, before we know which one is good."""
@@ -101,7 +129,7 @@ class _Replacements:
     def load_state(self, original: Original, *args: Any, **keywords: Any) -> tuple[Any, Any]:
         given = inspect.signature(original).bind(*args, **keywords).arguments
         manager, iterator = given["checkpoint_manager"], given["data_iterator"]
-        config, allow_fresh = self._config, self._allowed.allow_fresh_data
+        config, allow_fresh = self._config, self._own.allow_fresh_data
         position = data_position.DataPosition(config, iterator, self._theirs.grain_utility, allow_fresh)
         if not isinstance(manager, Checkpointer):
             return self._start(original, given, position)
@@ -117,6 +145,8 @@ class _Replacements:
         if manager.lacks_last_step:
             save = self._theirs.checkpointing.save_checkpoint
             save(manager, manager.resumed_step, restored[STATE], config, iterator)
+        if (done := manager.resumed_step + 1) >= config.steps:
+            raise _FinishedError(f"Nothing to do: {done} steps are done, and steps={config.steps}.")
         return restored, params
 
     def _start(self, original: Original, given: dict[str, Any], position: data_position.DataPosition) -> Any:
@@ -133,7 +163,7 @@ class _Replacements:
         if internals.get_context().checkpoint_layout is ocp.options.CheckpointLayout.SAFETENSORS:
             return ocp.load(path, abstract, **keywords)
         source = open_checkpoint(str(path))
-        if not self._allowed.allow_partial_restore:
+        if not self._own.allow_partial_restore:
             stored_state.require_same_leaves(source, abstract, bool(self._config.load_parameters_path))
         interleaves = stored_state.needs_interleaving(source, self._config)
         state = orbax.load(str(source.location), abstract, flags=self._options, **keywords)
@@ -142,12 +172,34 @@ class _Replacements:
         logger.info("Reordering query and key features from our pairing to MaxText's llama3.1.")
         return layouts.reorder_heads(layouts.interleave, state)
 
+    def iterate(
+        self,
+        original: Original,
+        on_devices: dict[str, Any],
+        loop: dict[str, Any],
+        *args: Any,
+        **keywords: Any,
+    ) -> Any:
+        if self._manager and not self._manager.judge:
+            judge = self._manager.begin_judging(self._config, self._own, on_devices["mesh"])
+            for name in [x for x in on_devices if x.startswith("p_train_step") and on_devices[x] is not None]:
+                on_devices[name] = judge.following(on_devices[name], lambda: loop["step"])
+            if judge.stops_at_nan:  # MaxText's own check would end the process before any rollback.
+                unchecked = _Overlay(self._config, abort_on_nan_loss=False, abort_on_inf_loss=False)
+                loop["metric_logger_instance"].config = unchecked
+        metrics = original(on_devices, loop, *args, **keywords)
+        self._job.watchdog.pulse(f"the work after step {loop['step']}")
+        return metrics
+
     def loading_batch(self, original: Original, config: Any) -> Any:
         return self._job.loading_batch(config, original)
 
     def should_save(self, original: Original, manager: Checkpointer, step: int, _: Any, force: bool) -> bool:
         """MaxText would ask only at its own periods, and so miss the clock and `maxtext-ckpt save-now`."""
-        return manager.should_save(step) or force
+        is_due = manager.reached_preemption(step) | manager.should_save(step) | force
+        if manager.judge:
+            manager.judge.judge(until=step if is_due else step - 1)
+        return is_due
 
     def reached_preemption(self, original: Original, manager: Checkpointer, step: int) -> bool:
         return manager.reached_preemption(step)

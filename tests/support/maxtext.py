@@ -54,6 +54,11 @@ def installed_at():
     return spec and spec.origin and pathlib.Path(spec.origin).parent
 
 
+def require_isolation():
+    names = [name for _, name in socket.if_nameindex()]
+    assert names == ["lo"], "Other people's programs must run under tests/upstream/isolated.sh."
+
+
 def write_text_records(folder):
     """Returns the flags that make Grain read them."""
     from array_record.python.array_record_module import ArrayRecordWriter
@@ -73,8 +78,7 @@ class Run:
     """A run's folder, with the flags that all its launches share."""
 
     def __init__(self, folder, processes=1, devices=2, **flags):
-        names = [name for _, name in socket.if_nameindex()]
-        assert names == ["lo"], "Google's MaxText must run under tests/upstream/isolated.sh."
+        require_isolation()
         folder.mkdir(exist_ok=True)
         self.folder, self.checkpoints = folder, folder / "run" / "checkpoints"
         self.processes, self.devices, self._metrics = processes, devices, folder / "metrics.jsonl"
@@ -105,7 +109,7 @@ class Run:
             "JOB_INDEX": "0",
             "JOB_COMPLETION_INDEX": str(process),
         }
-        offline = {"DECOUPLE_GCLOUD": "TRUE", "HF_HUB_OFFLINE": "1"}
+        offline = {"DECOUPLE_GCLOUD": "TRUE", "HF_HUB_OFFLINE": "1", "HF_HOME": str(self.folder / "hf")}
         return QUICK | offline | (joining if self.processes > 1 else {})
 
     def launch(self, program, status=0, **flags):
@@ -113,7 +117,7 @@ class Run:
         with self.start(program, **flags) as job:
             results = job.wait()
             assert [result.returncode for result in results] == [status] * self.processes, job.transcript()
-        return results[0].stderr
+        return results[0].stdout + results[0].stderr
 
     def losses(self):
         """The last launch's, by step, in full precision."""

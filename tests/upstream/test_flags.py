@@ -44,6 +44,9 @@ def test_only_the_flags_that_maxtext_lacks_are_taken_from_it():
         ("use_replicator_service", True),
         ("checkpoint_todelete_subdir", "trash"),
         ("checkpoint_restore_mode", "fastest"),
+        ("max_rollbacks", -1),
+        ("rollback_skip_batches", "some"),
+        ("step_timeout_seconds", -5),
     ],
 )
 def test_a_flag_is_refused_by_name(name, value):
@@ -96,3 +99,9 @@ def test_a_local_tier_that_would_lose_the_data_position_is_refused(flag):
     data_position.check(config(enable_emergency_checkpoint=True))
     with pytest.raises(UsageError, match=next(iter(flag))):
         data_position.check(config(enable_emergency_checkpoint=True, **flag))
+
+
+def test_rollbacks_are_refused_for_data_that_cannot_go_back():
+    data_position.check(config(), rolls_back=True)
+    with pytest.raises(UsageError, match="dataset_type=hf cannot go back"):
+        data_position.check(config(dataset_type="hf"), rolls_back=True)

@@ -77,11 +77,8 @@ def test_stock_and_ours_take_turns_with_the_same_losses(tmp_path, text, undistur
         6,
         7,
     ]
-    assert (
-        custom_metadata(run.checkpoints / "7")
-        == custom_metadata(stock.checkpoints / "7")
-        == {"scan_layers": True}
-    )
+    assert custom_metadata(stock.checkpoints / "7") == {"scan_layers": True}
+    assert custom_metadata(run.checkpoints / "7")["scan_layers"] is True
 
 
 def test_a_flipped_bit_falls_back_a_step_even_from_the_last(tmp_path, text, undisturbed):
@@ -207,8 +204,8 @@ def test_the_emergency_tier_resumes_exactly_and_stock_takes_over(tmp_path, text,
     assert f"Resumed from step 2 in {tmp_path / 'local'}" in log
     assert run.losses() == part(undisturbed(1).losses(), 3, 6)
 
-    # MaxText refuses to train a run that has ended, but its result reaches the run's folder first.
-    assert "a checkpoint already exists at step 5" in run.launch(OURS, status=1, steps=6)
+    # The run has ended, and its result reaches the run's folder.
+    assert "Nothing to do: 6 steps are done" in run.launch(OURS, steps=6)
     assert run.steps() == [5]
     assert "restoring from this run's directory step 5" in run.launch(STOCK, steps=7)
     # Stock's emergency manager saves no data position.

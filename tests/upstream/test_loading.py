@@ -67,9 +67,9 @@ def test_data_that_needs_no_stored_position_goes_on():
 
 def test_the_allowances_are_our_flags():
     rest, own = flags.split({"allow_fresh_data": True, "steps": 1}, ["steps"])
-    assert (rest, flags.allowed(own)) == ({"steps": 1}, flags.Allowed(allow_fresh_data=True))
-    with pytest.raises(UsageError, match="allow_partial_restore must be"):
-        flags.split({"allow_partial_restore": "no"}, [])
+    assert (rest, flags.own(own)) == ({"steps": 1}, flags.Own(allow_fresh_data=True))
+    with pytest.raises(UsageError, match="allow_partial_restore=maybe"):
+        flags.split({"allow_partial_restore": "maybe"}, [])
 
 
 @pytest.mark.parametrize("llama3", [{"rope_type": "llama3.1"}, {"model_name": "llama3.1-8b"}])

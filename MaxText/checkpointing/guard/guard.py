@@ -44,6 +44,7 @@ class Guard:
         data: what decides the batches, such as their files and size. Its `repr` is compared between launches.
         arithmetic: likewise, the settings of the model and the optimizer.
         mesh: the sizes of the mesh's axes, on which the last bits of a loss depend.
+        repeats: whether a resumed run gets the same results again. If not, redone steps are not compared.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Guard:
         data: Any = None,
         arithmetic: Sequence[Any] = (),
         mesh: Mapping[str, int] = {},
+        repeats: bool = True,
     ) -> None:
         self._manager, self._max_rollbacks = manager, max_rollbacks
         self._channel = Channel(manager.options.checkpoint_timeout_seconds)
@@ -76,7 +78,7 @@ class Guard:
         attempt = rollback.Attempt(manager.launch_id, names, hash_of(self._setting))
         self._rollbacks = rollback.Rollbacks(manager, self._channel, attempt, max_rollbacks, skip_batches)
         self._redone: redone.Redone | None = None
-        if self._channel.is_leader and manager.launch_id:
+        if repeats and self._channel.is_leader and manager.launch_id:
             self._redone = redone.Redone(manager, data, arithmetic, mesh, hosts)
             self._redone.begin(restored.step + 1 if restored else 0, self._last_loss)
 

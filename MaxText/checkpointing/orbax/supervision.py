@@ -22,7 +22,12 @@ class Unsupervised:
         return Options(enable_autocheckpoint=False, checkpoint_timeout_seconds=timeout)
 
     def applied_to(self, flags: Options) -> Options:
-        return dataclasses.replace(flags, **self.flags)
+        """For a program that has given its own."""
+        return flags
+
+    def watch(self, step_timeout: float | None) -> Watchdog:
+        """For a trainer that is watched from its start, with a launcher or without."""
+        return begin({}, step_timeout, lambda: None).watch(step_timeout)
 
     def running(self) -> None:
         """The program has restored, or begun to train."""
@@ -54,17 +59,23 @@ class Supervision(Unsupervised):
     def default_flags(self, timeout: float) -> Options:
         return Options(checkpoint_timeout_seconds=timeout)
 
+    def applied_to(self, flags: Options) -> Options:
+        return dataclasses.replace(flags, **{"enable_autocheckpoint": True, **self.flags})
+
+    def watch(self, step_timeout: float | None) -> Watchdog:
+        """All processes first come here together."""
+        if not self.watchdog:
+            self.watchdog = Watchdog(step_timeout if self._step_timeout is None else self._step_timeout)
+        return self.watchdog
+
     def running(self) -> None:
         if not self._is_running:
             self._is_running = True
             self._on_running()
 
     def _watchdog(self) -> Watchdog:
-        """All processes first come here together."""
-        if not self.watchdog:
-            self.running()
-            self.watchdog = Watchdog(self._step_timeout)
-        return self.watchdog
+        self.running()
+        return self.watch(None)
 
     def pulse(self, manager: CheckpointManager, step: int) -> None:
         if manager.options.read_only or not manager.options.enable_checkpointing:
