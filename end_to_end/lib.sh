@@ -15,6 +15,7 @@ export PYTHON=${PYTHON:-python3}
 
 dry_run=false
 arguments=()
+settings=()
 
 # Status 2 is the trainer's own for "change something; do not restart".
 die() {
@@ -22,7 +23,8 @@ die() {
   exit 2
 }
 
-# Sets the opt_* variables and dry_run, and collects all that is not an option in the array `arguments`.
+# Sets the opt_* variables and dry_run. It collects all that is not an option in the array `arguments`, and
+# each --set in `settings`.
 parse_options() {
   local name variable
   while (($#)); do
@@ -42,6 +44,7 @@ parse_options() {
           printf -v "$variable" %s "$2"
           shift
         fi
+        [[ $name != --set ]] || settings+=("--set=${!variable}")
         ;;
       *) arguments+=("$1") ;;
     esac
@@ -73,12 +76,12 @@ require_program() {
   $dry_run || command -v "$1" >/dev/null || die "$1 is not on the PATH."
 }
 
-# Checks the config and its overrides as the trainer will, before any machine is asked for.
-check_config() {
-  ((${#arguments[@]})) || die "Missing: a config file. See --help."
+# Checks the program, or the config and its overrides, before any machine is asked for.
+check_run() {
+  ((${#arguments[@]})) || die "Missing: a config file, or a program. See --help."
   "$PYTHON" -c 'import sys, yaml; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
     die "$PYTHON is not Python 3.11+ with PyYAML. Run 'make setup' in $REPOSITORY, or set PYTHON."
-  "$PYTHON" "$REPOSITORY/end_to_end/check_config.py" "$@" -- "${arguments[@]}"
+  "$PYTHON" "$REPOSITORY/end_to_end/check_run.py" "$@" ${settings[@]+"${settings[@]}"} -- "${arguments[@]}"
 }
 
 # A folder, in `scratch`, that goes away when the script ends.
@@ -94,12 +97,15 @@ stage_code() {
     MaxText configs end_to_end pyproject.toml requirements.txt setup.py | tar -C "$scratch/code" -xf -
 }
 
-# Adds the run's settings as $scratch/code/run.yml. They travel as a file, so that no ssh, YAML template or
-# Kubernetes on the way can take a quote or a $(...) in them for its own.
-stage_config() {
+# stage_run CODE: adds $scratch/code/run.sh, and the config or program that it starts. The settings travel as
+# files, so that no ssh, YAML template or Kubernetes on the way can take a quote or a $(...) for its own.
+stage_run() {
+  local file
   mkdir -p "$scratch/code"
-  check_config --for-remote "$scratch/code/run.yml"
-  if $dry_run; then sed 's/^/# run.yml: /' "$scratch/code/run.yml"; fi
+  check_run --for-remote "$scratch/code" "--code=$1"
+  for file in "$scratch"/code/run.*; do
+    if $dry_run; then sed "s/^/# ${file##*/}: /" "$file"; fi
+  done
 }
 
 count_gpus() {

@@ -35,7 +35,7 @@ read -ra other_mesh <<<"$opt_other_mesh"
 ((${#other_mesh[@]})) || die "Missing: --other-mesh. See --help."
 arguments=("$REPOSITORY/end_to_end/test_checkpointing.yml" "hardware=$opt_hardware" "num_slices=$opt_slices"
   "base_output_directory=${opt_output:-$scratch}" ${arguments[@]+"${arguments[@]}"})
-check_config
+check_run
 launch=("$PYTHON" -m MaxText.launch)
 ((opt_processes == 0)) || launch+=(--processes "$opt_processes" --devices-per-process "$opt_devices_per_process")
 

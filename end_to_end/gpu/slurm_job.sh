@@ -11,9 +11,10 @@ nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # Below the ports that the kernel hands out, and different for jobs that follow each other on a node.
 coordinator=${nodes%%$'\n'*}:${JAX_COORDINATOR_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
-# A node that has saved and left must not make Slurm kill one that is still writing.
+# The number of nodes is this stint's. One that has saved and left must not make Slurm kill one that still writes.
 status=0
-env -u NODE_RANK srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
+env -u NODE_RANK srun "--nodes=$SLURM_JOB_NUM_NODES" "--ntasks=$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+  --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
   bash "$repository/end_to_end/gpu/launch_node.sh" --nodes "$SLURM_JOB_NUM_NODES" --coordinator "$coordinator" \
   "$@" || status=$?
 

@@ -45,7 +45,7 @@ spec:
                   image: MY_REGISTRY/maxtext  # CHANGE: built from end_to_end/tpu/Dockerfile
                   # No shell, so that SIGTERM reaches the launcher.
                   command: [python3, -m, MaxText.launch, --max-restarts, "20", --]
-                  args:  # CHANGE
+                  args:  # CHANGE: our config and its flags, or any program in the image and its arguments
                     - tpu/multislice.yml
                     - run_name=demo
                     - base_output_directory=gs://my-bucket/runs

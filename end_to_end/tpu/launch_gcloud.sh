@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Runs the trainer on every worker of a TPU VM, a pod or a multislice queued resource.
+# Runs our trainer or any program on every worker of a TPU VM, a pod or a multislice queued resource.
 #
 #   launch_gcloud.sh create OPTIONS [-- GCLOUD FLAGS]             ask for TPUs that are told of maintenance
 #   launch_gcloud.sh [start] OPTIONS CONFIG.yml [key=value ...]   ship this checkout, install, start detached
+#   launch_gcloud.sh [start] OPTIONS -- (PROGRAM.py | -m MODULE) [ARGUMENT ...]
 #   launch_gcloud.sh logs OPTIONS                                 follow the log until the job ends
 #   launch_gcloud.sh stop OPTIONS                                 save a checkpoint and stop
 #   launch_gcloud.sh test OPTIONS --output gs://BUCKET/FOLDER     run the acceptance test there; takes key=value too
@@ -12,6 +13,8 @@
 #   --zone ZONE              required
 #   --project PROJECT        default: gcloud's own
 #   --max-restarts R         restarts after failures and preemption notices (default 20)
+#   --set FLAG=VALUE         one of our flags, as for maxtext-run; repeatable
+#   --code FOLDER            ship this as the program's working folder (default: only its file)
 #   --python PATH            a Python on the workers that has the dependencies; then nothing is installed
 #   --tpu-type TYPE          required to create, such as v5litepod-16
 #   --runtime-version NAME   required to create, such as v2-alpha-tpuv5-lite
@@ -19,7 +22,7 @@
 #   --dry-run                print the settings and the commands, and do nothing
 
 opt_tpu='' opt_queued_resource='' opt_zone='' opt_project='' opt_max_restarts=20 opt_python='' opt_output=''
-opt_tpu_type='' opt_runtime_version='' opt_num_slices=1
+opt_tpu_type='' opt_runtime_version='' opt_num_slices=1 opt_set='' opt_code=''
 # shellcheck source=../lib.sh
 source "$(dirname "$0")/../lib.sh"
 parse_options "$@"
@@ -30,6 +33,7 @@ case ${arguments[0]:-} in
 esac
 [[ ! $action =~ logs|stop || ${#arguments[@]} == 0 ]] || die "$action takes only options, not ${arguments[0]}."
 [[ $action == test || -z $opt_output ]] || die "--output is for test; a run has base_output_directory."
+[[ $action == start || -z $opt_set$opt_code ]] || die "--set and --code are for start."
 [[ -z $opt_tpu || -z $opt_queued_resource ]] || die "Give --tpu or --queued-resource, not both."
 [[ -n $opt_tpu$opt_queued_resource ]] || die "Missing: --tpu or --queued-resource. See --help."
 require_options zone
@@ -80,7 +84,7 @@ case $action in
     create
     ;;
   start)
-    stage_config
+    stage_run "$opt_code"
     ship_and_install
     on_all_workers start "$opt_python" "$opt_max_restarts"
     $dry_run || echo "Started. With the same options, 'logs' follows the job and 'stop' saves and stops it."

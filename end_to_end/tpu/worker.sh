@@ -30,18 +30,25 @@ case $1 in
     rm -rf "$job/code"
     mkdir "$job/code"
     tar -C "$job/code" -xzf "$HOME/maxtext-code.tar.gz"
+    if [[ -d $job/code/program ]]; then
+      # This is never emptied, since the program may have written its results there.
+      mkdir -p "$job/program"
+      cp -Rf "$job/code/program/." "$job/program"
+    fi
     if [[ -z $2 ]]; then
+      theirs=()
+      [[ ! -f $job/code/program/requirements.txt ]] || theirs=(--requirement "$job/program/requirements.txt")
       # The TPU images' own Python is too old, and uv can fetch a newer one.
       [[ -x $job/uv/bin/uv ]] || python3 -m pip install --quiet --target "$job/uv" uv
       [[ -x $python ]] || "$job/uv/bin/uv" venv --quiet --python 3.12 "$job/venv"
       "$job/uv/bin/uv" pip install --quiet --compile-bytecode --python "$python" \
-        --editable "$job/code[tpu,hf,parquet,sentencepiece]"
+        --editable "$job/code[tpu,hf,parquet,sentencepiece]" "${theirs[@]}"
     fi
     "$python" -c 'import yaml'
     ;;
   start)
     cd "$job/code"
-    setsid nohup "$python" -m MaxText.launch --max-restarts "$3" -- run.yml </dev/null >>"$job/log" 2>&1 &
+    setsid nohup bash run.sh "$python" "$3" "$job/program" </dev/null >>"$job/log" 2>&1 &
     echo $! >"$job/pid"
     ;;
   accept)

@@ -15,16 +15,19 @@ SLURM = ["gpu/launch_slurm.sh", "--time=60"]
 TIME_IS_NEARLY_UP, SCANCEL = signal.SIGUSR1, signal.SIGUSR2
 
 
-def test_a_slurm_job_saves_before_its_time_limit_requeues_and_stays_cancelled(cluster):
-    run = [*cluster.tiny_run("gpu/several_nodes.yml"), "num_slices=2"]
-    with cluster.start(*SLURM, "--nodes=2", "--gpus-per-node=1", *run) as job:
+def test_a_slurm_job_saves_before_its_time_limit_requeues_on_fewer_nodes_and_stays_cancelled(cluster):
+    run, free = cluster.tiny_run("gpu/several_nodes.yml"), cluster.folder / "free_nodes"
+    free.write_text("2")
+    with cluster.start(*SLURM, "--nodes=1-3", "--gpus-per-node=1", *run) as job:
         job.wait_for(r"^\[0\] step +2\b")
+        free.write_text("1")
         job.signal(0, TIME_IS_NEARLY_UP)
         job.wait_for(RESUMED)
         job.signal(0, SCANCEL)
         (result,) = job.wait()
     assert result.returncode == 75
     assert result.stdout.count("Requeuing job 7.") == 1
+    assert [result.stdout.count(f"process {index}: pid") for index in range(3)] == [2, 1, 0]
     assert_resumed_without_a_gap(cluster, result.stdout)
 
 
