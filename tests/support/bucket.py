@@ -63,7 +63,15 @@ def emulator_environment(port, empty_folder):
 
 
 @pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
+def seaweedfs_folder(tmp_path_factory):
+    """TensorStore takes the path of its CA at its first request, which may be one to the emulator."""
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    os.environ["TENSORSTORE_CA_BUNDLE"] = str(folder / "ca.pem")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory, seaweedfs_folder):
     """Starts the emulator, and points this process and its children at it for the rest of the run."""
     port = free_port()
     folder = tmp_path_factory.mktemp("emulator")
@@ -182,7 +190,7 @@ def _make_bucket(port, server, log):
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
+def s3_server(seaweedfs_folder):
     """Starts SeaweedFS, and points this process and its children at it, over TLS, for the rest of the run.
 
     Yields its port for plain HTTP, which a proxy can use.
@@ -191,8 +199,8 @@ def s3_server(tmp_path_factory):
     if not program:
         give_up = pytest.fail if os.environ.get("REQUIRE_SEAWEEDFS") else pytest.skip
         give_up("s3:// is tested against SeaweedFS, which `make seaweedfs` installs with micromamba")
-    with seaweedfs(program, folder := tmp_path_factory.mktemp("seaweedfs")) as port:
-        os.environ.update(s3_environment(port) | tls_environment(folder))
+    with seaweedfs(program, seaweedfs_folder) as port:
+        os.environ.update(s3_environment(port) | tls_environment(seaweedfs_folder))
         s3_client.forget_clients()
         yield port
 
