@@ -24,7 +24,7 @@ import psutil
 
 from MaxText.runtime.storage import locate
 from tests.ckpt.tool import ckpt_json
-from tests.support import bucket
+from tests.support import bucket, bystanders
 from tests.support.processes import QUICK, REPOSITORY, Job
 from tests.support.training import Run
 from tests.support.vandalism import Vandal
@@ -67,6 +67,7 @@ class Soak:
         self.vandal = Vandal(self.run, [folder / f"local{x}" for x in range(PROCESSES)], self.dice)
         self.blows = [self.kill, self.kill, self.kill_during_start, self.preempt, self.interrupt, self.freeze]
         self.blows += [self.hang, self.lose_host, self.second_writer, self.poison]
+        self.blows += [self.suspend, self.prune_while_suspended, self.read_and_prune]
         self.blows += [self.stall] * (not storage) + [self.fill_disk] * small_disk
         self.counts, self.log = collections.Counter(), folder / "output.txt"
         self.job, self.held, self.furthest = None, [], 0
@@ -182,6 +183,12 @@ class Soak:
         self.hit(signal.SIGKILL)
         self.counts["kill"] += 1
 
+    def kill_once_healthy(self):
+        """Ends a blow that the job survives."""
+        self.wait_for_health()
+        self.kill()
+        self.counts["kill"] += 1
+
     def preempt(self):
         self.hit(signal.SIGTERM)
         assert "which is saved" in self.launches()[-2]
@@ -211,9 +218,7 @@ class Soak:
         if f"Resumed from step {reached} " in self.launches()[-2] or gave_them_up:
             reached = resumed  # a rollback has just abandoned the local steps
         assert reached - resumed <= 2, self.job.transcript()[-6000:]
-        self.wait_for_health()
-        self.kill()
-        self.counts["kill"] += 1
+        self.kill_once_healthy()
 
     def stall(self):
         """A read that never returns."""
@@ -237,9 +242,30 @@ class Soak:
             time.sleep(0.02)
         self.job = self.job if ended[0] is older else older
         self.expect(ended[0], 2, "has taken over|A job is writing")
-        self.wait_for_health()
-        self.kill()
-        self.counts["kill"] += 1
+        self.kill_once_healthy()
+
+    def suspend(self):
+        bystanders.wait_for_a_save(self.run.checkpoints)
+        with bystanders.suspended(self.job.processes[0].pid):
+            time.sleep(self.dice.uniform(0.1, 6))
+        self.kill_once_healthy()
+
+    def prune_while_suspended(self):
+        before, launcher = len(self.launches()), self.job.processes[0]
+        bystanders.wait_for_a_save(self.run.checkpoints)
+        with bystanders.suspended(launcher.pid):
+            is_superseded = bystanders.prune_as_if_silent(self.run.checkpoints)
+        # JAX's heartbeats may end the job first, and the launcher then starts it again.
+        self.until(lambda: not is_superseded or launcher.poll() is not None or len(self.launches()) > before)
+        if launcher.poll() is not None:
+            self.expect(self.job, 2, "prune` has taken over")
+            self.launch()
+        self.kill_once_healthy()
+
+    def read_and_prune(self):
+        bystanders.evaluate(self.run.checkpoints)
+        ckpt_json("prune", self.run.checkpoints)
+        self.kill_once_healthy()
 
     def poison(self):
         self.stop()

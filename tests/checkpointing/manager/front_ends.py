@@ -1,6 +1,7 @@
 """One training job for `test_model`, through the library or a stand-in, and what can interrupt it."""
 
 import contextlib
+import dataclasses
 import re
 import threading
 import time
@@ -17,6 +18,16 @@ from MaxText.runtime.storage import DiskLocation
 from tests.support.states import finite_noise
 
 KEEP, KEEP_PERIOD, PERIOD = 2, 6, 2
+
+
+@dataclasses.dataclass(eq=False)
+class Saved:
+    step: int
+    serial: int
+    loss: int | None = None
+    is_damaged: bool = False
+    cut_off: int | None = None
+    """Of a local step: the durable save that never ended."""
 
 
 def state_of(serial):

@@ -33,6 +33,7 @@ from tests.checkpointing.manager.front_ends import (
     KEEP_PERIOD,
     PERIOD,
     Library,
+    Saved,
     StandIn,
     Suspension,
     a_minute_later,
@@ -43,16 +44,7 @@ from tests.ckpt.tool import ckpt
 from tests.support.states import assert_same, damage_value, manager, save
 
 LOSSES, PICKS, SKIPS = st.integers(0, 5), st.integers(0, 11), st.sampled_from([None, 2])
-
-
-@dataclasses.dataclass(eq=False)
-class Saved:
-    step: int
-    serial: int
-    loss: int | None = None
-    is_damaged: bool = False
-    cut_off: int | None = None
-    """Of a local step: the durable save that never ended."""
+SELDOM = st.sampled_from([False, False, True])
 
 
 class Run(RuleBasedStateMachine):
@@ -238,15 +230,16 @@ class Run(RuleBasedStateMachine):
             self.resume(self.job)
 
     @precondition(lambda self: self.job and self.base is None)
-    @rule(number=PICKS, aside=st.booleans())
-    def delete(self, number, aside):
+    @rule(number=st.just(0) | PICKS, aside=st.booleans(), then_launch=st.booleans())
+    def delete(self, number, aside, then_launch):
         if self.good(but=(saved := self.pick(number))):
             self.take_out(saved, aside and self.is_library)
+            then_launch and self.launch()
 
     def take_out(self, saved, aside=False):
         self.claim()
         if saved in self.pinned and not aside:
-            with pytest.raises(ValueError if not self.is_library else UsageError, match="is pinned"):
+            with pytest.raises(UsageError, match="is pinned"):
                 self.job.manager.delete(saved.step)
             return False
         self.job.manager.set_aside(saved.step) if aside else self.job.manager.delete(saved.step)
@@ -297,8 +290,9 @@ class Run(RuleBasedStateMachine):
 
     # The commands
 
-    @rule(number=PICKS, skip=SKIPS, is_suspended=st.booleans())
-    def rewind(self, number, skip, is_suspended):
+    @rule(number=PICKS, skip=SKIPS, delay=st.integers(0, 1), is_suspended=st.booleans(), rots=SELDOM)
+    def rewind(self, number, skip, delay, is_suspended, rots):
+        rots and self.damage(number)
         step = (saved := self.pick(number)).step
         if self.holder and not is_suspended:
             assert "A job is writing" in ckpt("rewind", self.folder, step).stderr
@@ -306,11 +300,11 @@ class Run(RuleBasedStateMachine):
             if saved.is_damaged:
                 assert "Nothing was changed" in ckpt("rewind", self.folder, step).stderr
                 return
-            moved = checkpointing.rewind(self.folder, step, skip, skip_after=step)
+            moved = checkpointing.rewind(self.folder, step, skip, skip_after=step + delay)
         assert moved.keys() == {x for x in self.durable if x > step}
         self.undo = moved and (dict(self.durable), self.local, list(self.batches))
         self.cut_at(step)
-        del self.batches[step + 1 : step + 1 + (skip or 0)]
+        del self.batches[step + delay + 1 : step + delay + 1 + (skip or 0)]
         self.supersede()
         self.holder = None
 
