@@ -4,8 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from ..checkpointing.run.launches.goodput import KILLED, Account, totals
-from ..checkpointing.run.launches.ledger import Ledger
+from ..checkpointing.run import Ledger, goodput
 from .bench.period import best_period
 from .output import count
 
@@ -31,9 +30,13 @@ class Suspect:
     reason: str
 
 
-def suggest(found: Sequence[Account]) -> Suggestion | None:
+def suggest(found: Sequence[goodput.Account]) -> Suggestion | None:
     """None until a launch has failed, and a save and a step have been timed."""
-    total, saves, steps = totals(found), sum(x.ledger.saves for x in found), sum(x.steps for x in found)
+    total, saves, steps = (
+        goodput.totals(found),
+        sum(x.ledger.saves for x in found),
+        sum(x.steps for x in found),
+    )
     failures = sum(x.was_cut_short for x in found if x.launch.ledger)
     if not (failures and saves and steps and (busy := total["training"] + total["redone"])):
         return None
@@ -43,7 +46,7 @@ def suggest(found: Sequence[Account]) -> Suggestion | None:
     return Suggestion(max(1, round(period * steps / busy)), period, between, pause, failures)
 
 
-def suspects(found: Sequence[Account]) -> list[Suspect]:
+def suspects(found: Sequence[goodput.Account]) -> list[Suspect]:
     return [*_failing(found), *_slow([account.ledger for account in found])]
 
 
@@ -53,11 +56,11 @@ def _names(ledger: Ledger) -> dict[str, str]:
     return {str(x): f"process {x} on {host}" if is_alone else host for x, host in enumerate(ledger.hosts)}
 
 
-def _failing(found: Sequence[Account]) -> Iterator[Suspect]:
+def _failing(found: Sequence[goodput.Account]) -> Iterator[Suspect]:
     faults = collections.defaultdict[str, list[str]](list)
     for account in (x for x in found if len(x.ledger.hosts) > 1):
         names, culprits = _names(account.ledger), account.ledger.culprits
-        if account.cause == KILLED and not culprits:
+        if account.cause == goodput.KILLED and not culprits:
             culprits = {"0": "fell silent"}
         for host, how in {names[x]: how for x, how in culprits.items() if x in names}.items():
             faults[host].append(how)

@@ -1,12 +1,11 @@
 """A run's launches as a picture: the step over the wall time, above a bar of what the time was spent on."""
 
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from ..checkpointing.run.launches.goodput import Account
-from .commands.runs.report import LABELS
+from ..checkpointing.run import goodput
 
 # In the order of a launch. Its pauses are spread over its training, and are drawn as one.
 _COLOURS = {
@@ -19,7 +18,7 @@ _COLOURS = {
 }
 
 
-def draw(accounts: Sequence[Account], file: pathlib.Path) -> None:
+def draw(accounts: Sequence[goodput.Account], labels: Mapping[str, str], file: pathlib.Path) -> None:
     origin, wall = accounts[0].ledger.began, sum(sum(x.seconds.values()) for x in accounts)
     unit, length = ("hours", 3600) if wall > 7200 else ("minutes", 60) if wall > 300 else ("seconds", 1)
     figure = Figure(figsize=(10, 4.5), layout="constrained")
@@ -36,7 +35,7 @@ def draw(accounts: Sequence[Account], file: pathlib.Path) -> None:
             if account.was_cut_short:
                 steps.plot(times[1], ledger.last_step or 0, "x", color=_COLOURS["redone"])
     for part, colour in _COLOURS.items():
-        bar.broken_barh(spans[part], (0, 1), color=colour, linewidth=0, label=LABELS.get(part, part))
+        bar.broken_barh(spans[part], (0, 1), color=colour, linewidth=0, label=labels.get(part, part))
     steps.set(ylabel="step")
     bar.set(xlabel=f"{unit} since the first launch", yticks=[], ylim=(0, 1))
     for axes in (steps, bar):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from .. import checkpointing, data, model, pyconfig
-from ..checkpointing.run.launches import unjoined
+from ..checkpointing.run import unjoined
 from ..pyconfig.resolve import resolve
 from ..runtime.errors import CheckpointError, UsageError
 from ..runtime.job import launcher, preemption

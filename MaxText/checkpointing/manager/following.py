@@ -19,8 +19,7 @@ from ...runtime.log import logger
 from ...runtime.storage import PathLike
 from ..options import Options
 from ..restoring.step_reader import Restored
-from ..run import lease
-from ..run.launches import goodput
+from ..run import goodput, lease
 from .manager import CheckpointManager
 
 _DISK_POLL_SECONDS, _BUCKET_POLL_SECONDS = 1.0, 5.0

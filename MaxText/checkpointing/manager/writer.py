@@ -20,8 +20,7 @@ from ..options import Options
 from ..restoring.array_reader import check_mode
 from ..restoring.step_reader import Request, Restored
 from ..restoring.template import with_devices
-from ..run import History, Launch, SharedRun, Step, lease, requests, rewinding
-from ..run.launches import status
+from ..run import History, Launch, SharedRun, Step, lease, requests, rewinding, status
 from ..saving.draft import Contents
 from . import at_exit
 from .lane import Event

@@ -7,7 +7,7 @@ from . import requests, retention, rewinding, view
 from .conventions import Conventions
 from .history import History, Step
 from .launch import Launch
-from .launches import lease, skips, steering
+from .launches import goodput, lease, skips, status, steering, unjoined
 from .launches.lease import Record
 from .launches.ledger import Ledger
 from .launches.mailbox import Kind, Mailbox, Note
@@ -31,13 +31,16 @@ __all__ = [
     "Skips",
     "Step",
     "View",
+    "goodput",
     "lease",
     "requests",
     "retention",
     "rewind",
     "rewinding",
     "skips",
+    "status",
     "steering",
     "undo_rewind",
+    "unjoined",
     "view",
 ]

@@ -22,8 +22,8 @@ def run(args: argparse.Namespace) -> int:
 
     folder = find_run(args.run)
     pruning = Pruning(folder)
-    doomed = [spare for spare in pruning.spares if not spare.kept_because]
-    total = sum(spare.nbytes for spare in doomed)
+    unwanted = [spare for spare in pruning.spares if not spare.kept_because]
+    total = sum(spare.nbytes for spare in unwanted)
     if not args.json and pruning.spares:
         rows = [
             (
@@ -36,18 +36,18 @@ def run(args: argparse.Namespace) -> int:
         ]
         say(*table(rows, "<<>"))
     with progress_bar("Deleting", total) as bar:
-        for spare in () if args.dry_run else doomed:
+        for spare in () if args.dry_run else unwanted:
             pruning.delete(spare)
             bar.update(spare.nbytes)
     if args.json:
-        deleted = [{"path": x.folder.location, "bytes": x.nbytes} for x in doomed]
+        deleted = [{"path": x.folder.location, "bytes": x.nbytes} for x in unwanted]
         kept = [
             {"path": x.folder.location, "because": x.kept_because} for x in pruning.spares if x.kept_because
         ]
         print_json({"run": folder, "dry_run": args.dry_run, "deleted": deleted, "kept": kept})
-    elif doomed:
+    elif unwanted:
         verb = "Would delete" if args.dry_run else "Deleted"
-        say(f"{verb} {count(len(doomed), 'folder')}, which frees {format_bytes(total)}.")
+        say(f"{verb} {count(len(unwanted), 'folder')}, which frees {format_bytes(total)}.")
     else:
         say(f"There is nothing to delete in {folder}.")
     return 0

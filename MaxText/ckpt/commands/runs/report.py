@@ -15,7 +15,7 @@ from ....runtime.errors import UsageError
 from ...output import count, print_json, say, table
 
 if TYPE_CHECKING:
-    from ....checkpointing.run.launches.goodput import Account
+    from ....checkpointing.run import goodput
 
 LABELS = {"redone": "redone steps", "start_up": "start-up"}
 
@@ -29,8 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.run import lease
-    from ....checkpointing.run.launches import goodput, unjoined
+    from ....checkpointing.run import goodput, lease, unjoined
     from ... import advice
     from ...runs import find_run
 
@@ -83,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _notes(accounts: list["Account"]) -> list[str]:
+def _notes(accounts: list["goodput.Account"]) -> list[str]:
     """A note names a launch by its id, and the table by its number. One that rolled back has several."""
     numbers = {x.launch.launch_id: str(number) for number, x in reversed(list(enumerate(accounts, 1)))}
     return [
@@ -93,7 +92,7 @@ def _notes(accounts: list["Account"]) -> list[str]:
     ]
 
 
-def _row(account: "Account", number: int) -> tuple[object, ...]:
+def _row(account: "goodput.Account", number: int) -> tuple[object, ...]:
     ledger = account.ledger
     return (
         number,
@@ -105,7 +104,7 @@ def _row(account: "Account", number: int) -> tuple[object, ...]:
     )
 
 
-def _as_json(account: "Account") -> dict[str, Any]:
+def _as_json(account: "goodput.Account") -> dict[str, Any]:
     launch = {name: getattr(account.launch, name) for name in ("launch_id", "host", "pid")}
     found = {"cause": account.cause, "redone_steps": account.redone_steps, "seconds": account.seconds}
     return launch | dataclasses.asdict(account.ledger) | found
@@ -118,11 +117,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s"
 
 
-def _draw(accounts: list["Account"], file: pathlib.Path) -> None:
+def _draw(accounts: list["goodput.Account"], file: pathlib.Path) -> None:
     if file.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--timeline draws a .png, .svg or .pdf file, not {file}.")
     try:
         from ... import timeline
     except ModuleNotFoundError as error:
         raise UsageError(f"--timeline needs {error.name}, which this package's [bench] extra has.") from None
-    timeline.draw(accounts, file)
+    timeline.draw(accounts, LABELS, file)

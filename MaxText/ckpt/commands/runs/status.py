@@ -12,7 +12,7 @@ from ...output import EXIT_FOUND, count, format_age, print_json, printable, say,
 from .save_now import seconds
 
 if TYPE_CHECKING:
-    from ....checkpointing.run.launches.status import Status
+    from ....checkpointing.run import status
 
 _MOST_HOSTS = 8
 
@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.run import lease
-    from ....checkpointing.run.launches import status, unjoined
+    from ....checkpointing.run import lease, status, unjoined
     from ...runs import find_run, newest_step
 
     records = lease.Records(folder := find_run(args.run))
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_FOUND if alert else 0
 
 
-def _alert(found: "Status", max_age: float | None) -> str | None:
+def _alert(found: "status.Status", max_age: float | None) -> str | None:
     if found.state == "down":
         cause = (found.cause or "").partition("\n")[0]
         return f"The run is unfinished, and has had no job for {format_age(found.down_seconds)}: {cause}"
@@ -58,7 +57,7 @@ def _alert(found: "Status", max_age: float | None) -> str | None:
     return f"The newest checkpoint is {format_age(age)} old." if age > max_age else None
 
 
-def _rows(found: "Status") -> list[tuple[str, object]]:
+def _rows(found: "status.Status") -> list[tuple[str, object]]:
     hosts, age = list(dict.fromkeys(found.hosts)), found.checkpoint_age_seconds
     named = ", ".join(hosts[:_MOST_HOSTS]) + ", ..." * (len(hosts) > _MOST_HOSTS)
     saved = f"step {found.checkpoint_step}" + ("" if age is None else f", {format_age(age)} old")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from MaxText.runtime.storage.disk import DiskLocation
-from tests.ckpt.test_report import train
+from tests.ckpt.runs.test_report import train
 from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal
 from tests.support import states
 from tests.support.processes import REPOSITORY
