@@ -160,7 +160,7 @@ def test_a_run_whose_steps_were_all_overtaken_does_not_start_afresh(tmp_path):
         older.save(2, state_of(2))
     with Suspension(3).holding() as suspension:
         suspension.error = OSError("The disk has failed.")
-        assert newer.save(3, args=ocp.args.Composite(items=ocp.args.StandardSave(state_of(3))))
+        assert newer.save(3, args=ocp.args.Composite(items=ocp.args.PyTreeSave(state_of(3))))
         assert suspension.reached.wait(60)
     with pytest.raises(checkpointing.StorageError):
         newer.close()
