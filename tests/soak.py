@@ -26,13 +26,12 @@ from MaxText.runtime.storage import locate
 from tests.ckpt.tool import ckpt_json
 from tests.support import bucket, bystanders
 from tests.support.processes import QUICK, REPOSITORY, Job
-from tests.support.training import Run
+from tests.support.training import Run, assert_close
 from tests.support.vandalism import Vandal
 
 PROCESSES = 3
 KEPT = 4
 FLAGS = {"jax_heartbeat_timeout_seconds": 4, "checkpoint_timeout_seconds": 20, "tokenize_train_data": False}
-LAUNCH = ["--processes", PROCESSES, "--max-restarts", 10**6]
 
 # In every process of the job, SIGUSR2 makes the loop hang. A save has a deadline of its own, so not there.
 HANG = """
@@ -66,14 +65,14 @@ class Soak:
         self.run = Run(storage or folder, **self.flags)
         self.vandal = Vandal(self.run, [folder / f"local{x}" for x in range(PROCESSES)], self.dice)
         self.blows = [self.kill, self.kill, self.kill_during_start, self.preempt, self.interrupt, self.freeze]
-        self.blows += [self.hang, self.lose_host, self.second_writer, self.poison]
+        self.blows += [self.hang, self.lose_host, self.shrink_and_grow, self.second_writer, self.poison]
         self.blows += [self.suspend, self.prune_while_suspended, self.read_and_prune]
         self.blows += [self.stall] * (not storage) + [self.fill_disk] * small_disk
         self.counts, self.log = collections.Counter(), folder / "output.txt"
         self.job, self.held, self.furthest = None, [], 0
         (folder / "sitecustomize.py").write_text(HANG)
 
-    def launch(self, **flags):
+    def launch(self, processes=PROCESSES, **flags):
         flags = {
             "steps": 10**6,
             "checkpoint_period": 2,
@@ -89,9 +88,9 @@ class Soak:
             "rollback_skip_batches": 2,
             **flags,
         }
-        pauses = ["--backoff-seconds", 0.1, "--grace-seconds", 1]
+        options = f"--processes={processes} --max-restarts=1000000 --backoff-seconds=0.1 --grace-seconds=1"
         self.job = Job(
-            ["-m", "MaxText.launch", *LAUNCH, *pauses, "--", *self.run.arguments(**flags)],
+            ["-m", "MaxText.launch", *options.split(), "--", *self.run.arguments(**flags)],
             env=QUICK | {"PYTHONPATH": f"{REPOSITORY}{os.pathsep}{self.folder}"},
             timeout=180,
         )
@@ -219,6 +218,29 @@ class Soak:
             reached = resumed  # a rollback has just abandoned the local steps
         assert reached - resumed <= 2, self.job.transcript()[-6000:]
         self.kill_once_healthy()
+
+    def shrink_and_grow(self):
+        """A host is gone with its disk, and returns. Another mesh rounds differently, so that is rewound."""
+        self.stop()
+        fork = self.run.steps()[-1]
+        ckpt_json("pin", self.run.checkpoints, fork)
+        shutil.rmtree(self.dice.choice(self.vandal.local))
+        for processes in (PROCESSES - 1, PROCESSES):
+            left = self.run.steps()[-1]
+            self.launch(processes, max_rollbacks=0, num_slices=min(processes, self.flags["num_slices"]))
+            self.wait_for_health()
+            self.stop()
+            assert f"Resumed from step {left} " in self.job.stdout(), self.job.transcript()[-6000:]
+        detour = self.run.history()
+        ckpt_json("rewind", self.run.checkpoints, fork)
+        ckpt_json("pin", self.run.checkpoints, fork, "--undo")
+        self.furthest = len(detour)
+        self.launch()
+        self.wait_for_health()
+        self.stop()
+        if "is a spike" not in self.job.stderr():
+            assert_close(self.run.history()[: len(detour)], detour, 1e-3)
+        self.launch()
 
     def stall(self):
         """A read that never returns."""
