@@ -2,6 +2,7 @@
 # make test-quick                 lint, and run the tests that start no job or server
 # make test                       lint, and run all the tests
 # make test-maxtext               run Google's MaxText on our checkpoints; needs Linux and Python 3.12
+# make test-programs              kill and damage Tunix, Keras, Kauldron, Brax, Flax and MaxText; needs the same
 # make test-ray                   lose and regain hosts of a Ray cluster on loopback; needs Linux
 # make test-oldest                the quick tests, on the oldest releases that setup.py allows
 # make compile-check [ARGS=...]   compile for TPUs and H100s that are not here, and check that the programs fit
@@ -20,8 +21,11 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 # The lock holds setuptools too, and a separate build environment would take the newest.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --constraint requirements.lock
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --durations 10 -rfEs
-# Google's MaxText, Ray, the oldest releases and the accelerators' compilers each get an environment of their own.
+# Other people's programs, Ray, the oldest releases and the accelerators' compilers get environments of their own.
 MAXTEXT := $(VENV)-maxtext
+PROGRAMS := $(VENV)-programs
+# Little of these two is ever imported, so Python compiles it on first use.
+ISOLATED := env -u PYTHONDONTWRITEBYTECODE tests/upstream/isolated.sh
 # The variable lets pyenv find an interpreter that is installed but not selected.
 MAXTEXT_PYTHON ?= PYENV_VERSION=3.12 python3.12
 RAY := $(VENV)-ray
@@ -29,7 +33,7 @@ OLDEST := $(VENV)-oldest
 COMPILERS := $(VENV)-compilers
 LOCK := $(BIN)/uv pip compile --universal --upgrade --quiet --no-annotate --custom-compile-command 'make lock'
 
-.PHONY: train test-quick test test-maxtext test-ray test-oldest compile-check bytecode seaweedfs lint soak lock setup
+.PHONY: train test-quick test test-maxtext test-programs test-ray test-oldest compile-check bytecode seaweedfs lint soak lock setup
 
 # $(value) hands ARGS to the shell as it was typed, without make's own expansion.
 # After Ctrl-C the trainer saves and leaves with status 75, which is no error.
@@ -45,7 +49,10 @@ test: lint bytecode seaweedfs
 	$(PYTEST)
 
 test-maxtext: $(MAXTEXT)/.installed
-	tests/upstream/isolated.sh $(MAXTEXT)/bin/python -m pytest -m '' --durations 5 tests/upstream $(value ARGS)
+	$(ISOLATED) $(MAXTEXT)/bin/python -m pytest -m '' --durations 5 tests/upstream $(value ARGS)
+
+test-programs: $(PROGRAMS)/.installed
+	$(ISOLATED) $(PROGRAMS)/bin/python -m pytest -m '' --durations 5 tests/programs $(value ARGS)
 
 test-ray:
 	$(MAKE) $(RAY)/.dev VENV=$(RAY)
@@ -83,6 +90,8 @@ lock: $(BIN)/pip
 	$(INSTALL) uv
 	$(LOCK) --python-version 3.11 setup.py --extra dev --output-file requirements.lock
 	$(LOCK) --python-version 3.12 setup.py tests/upstream/requirements.in --output-file tests/upstream/requirements.lock
+	$(subst --universal,--python-platform linux,$(LOCK)) --python-version 3.12 setup.py tests/programs/requirements.in \
+	  --output-file tests/programs/requirements.lock
 
 setup: $(VENV)/.core
 
@@ -101,12 +110,14 @@ $(VENV)/.dev: $(VENV)/.core
 	$(COMPILE)
 	@touch $@
 
-$(MAXTEXT)/.installed: tests/upstream/requirements.lock setup.py
+$(MAXTEXT)/.installed: tests/upstream/requirements.lock
+$(PROGRAMS)/.installed: tests/programs/requirements.lock
+$(MAXTEXT)/.installed $(PROGRAMS)/.installed: setup.py | $(BIN)/pip
 	@$(MAXTEXT_PYTHON) -c '' || { echo "MaxText needs Python 3.12, as in: make test-maxtext MAXTEXT_PYTHON=/path/to/python"; exit 1; }
-	$(MAXTEXT_PYTHON) -m venv $(MAXTEXT)
-	$(MAXTEXT)/bin/python -m pip install --quiet --no-compile --no-deps --requirement tests/upstream/requirements.lock
-	$(MAXTEXT)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
-	$(MAXTEXT)/bin/python -m compileall -qq -j 0 $(MAXTEXT)/lib || true
+	$(INSTALL) uv
+	$(MAXTEXT_PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps --requirement $(filter %.lock,$^)
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps --no-build-isolation --editable .
 	@touch $@
 
 # The tests' own packages come second, in the newest releases that leave the others as they are.
