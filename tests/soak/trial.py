@@ -1,58 +1,33 @@
-"""Seeded random faults against a three-process job under the restarting launcher: python -m tests.soak
+"""Seeded random faults against a three-process job under the restarting launcher.
 
 Afterwards the same steps are trained undisturbed. Every loss, every batch digest and every bit of the last
 checkpoint must be equal. The seed fixes the order of the faults; where they land depends on timing.
 """
 
-import argparse
 import collections
 import contextlib
 import itertools
-import json
 import os
 import pathlib
 import random
 import re
 import shutil
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 
 import psutil
 
 from MaxText.runtime.storage import locate
 from tests.ckpt.tool import ckpt_json
-from tests.support import bucket, bystanders
+from tests.soak import bystanders
+from tests.soak.traps import HANG, small_disk, write_corpus
+from tests.soak.vandalism import Vandal
 from tests.support.processes import QUICK, REPOSITORY, Job
 from tests.support.training import Run, assert_close
-from tests.support.vandalism import Vandal
 
 PROCESSES = 3
 KEPT = 4
 FLAGS = {"jax_heartbeat_timeout_seconds": 4, "checkpoint_timeout_seconds": 20, "tokenize_train_data": False}
-
-# In every process of the job, SIGUSR2 makes the loop hang. A save has a deadline of its own, so not there.
-HANG = """
-import os, signal, threading, time, traceback
-
-def hang(number, frame):
-    if any("/checkpointing/" in x.f_code.co_filename for x, _ in traceback.walk_stack(frame)):
-        threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
-    else:
-        time.sleep(10**6)
-
-signal.signal(signal.SIGUSR2, hang)
-"""
-
-
-def write_corpus(file, dice):
-    """Documents that count, which the model soon learns. A few are noise, and make its loss spike."""
-    documents = [[(start + x) % 40 for x in range(8 + start % 16)] for start in range(40)] * 100
-    documents += [[dice.randrange(50, 250) for _ in range(16)] for _ in range(3)]
-    file.write_text("".join(json.dumps({"text": tokens}) + "\n" for tokens in documents))
-    return file
 
 
 class Soak:
@@ -358,19 +333,6 @@ class Soak:
         )
 
 
-@contextlib.contextmanager
-def small_disk(folder, faults):
-    """Mounts a file system that can be filled, if we may. It has room for the damaged steps, which stay."""
-    folder.mkdir()
-    command = ["mount", "-t", "tmpfs", "-o", f"size={64 + faults // 4}m", "tmpfs", folder]
-    mounted = bool(shutil.which("mount")) and subprocess.run(command, capture_output=True).returncode == 0
-    try:
-        yield mounted
-    finally:
-        if mounted:
-            subprocess.run(["umount", "-l", folder], check=True)
-
-
 def soak(folder, faults, seed, only=None, storage=None, slices=1):
     with contextlib.nullcontext(False) if storage else small_disk(folder / "checkpoints", faults) as mounted:
         if not (mounted or storage):
@@ -378,32 +340,3 @@ def soak(folder, faults, seed, only=None, storage=None, slices=1):
         trial = Soak(folder, storage, slices, seed, mounted)
         trial.go(faults, only)
         return trial.verdict()
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--replicas", action="store_true", help="make each process a slice with the whole state"
-    )
-    parser.add_argument("--s3", action="store_true", help="keep the run in SeaweedFS, on loopback")
-    arguments = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
-    started, scratch = time.monotonic(), pathlib.Path(tempfile.mkdtemp(prefix="soak-"))
-    print(f"Working in {scratch}, which stays if the soak fails.")
-    bucket.hide_aws_settings()
-    with contextlib.ExitStack() as stack:
-        storage, slices = None, PROCESSES if arguments.replicas else 1
-        if arguments.s3:
-            (scratch / "server").mkdir()
-            server = bucket.seaweedfs(f"{sys.prefix}/seaweedfs/bin/weed", scratch / "server")
-            os.environ.update(bucket.s3_environment(stack.enter_context(server)))
-            storage = f"s3://{bucket.BUCKET}/soak"
-        print(soak(scratch, arguments.faults, arguments.seed, None, storage, slices))
-    shutil.rmtree(scratch)
-    print(f"It took {(time.monotonic() - started) / 60:.0f} minutes.")
-
-
-if __name__ == "__main__":
-    main()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.soak import soak
+from tests.soak.trial import soak
 
 pytestmark = pytest.mark.slow
 
