@@ -172,7 +172,7 @@ class ByMarker(Commit):
         found = listing.examine(self.staging(step), step)
         if found.ours and found.state is State.UNFINISHED:
             # The note stays until the next launch, so that an upload which arrives late makes no step.
-            (found.location / manifest.FILE).remove_file()
+            found.location.remove_files([manifest.FILE, manifest.TREE_FILE])
             found.location.remove_files(found.location.files().keys() - {NOTE}, progress)
 
     def retire(self, folder: Location) -> Location:

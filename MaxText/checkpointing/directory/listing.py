@@ -142,7 +142,8 @@ def is_unfinished(location: Location, names: list[str]) -> bool:
     The marker outweighs the note, unless it is that of a failed save, and has arrived after the clean-up.
     """
     noted = NOTE in names or (len(names) == 1 and names[0].startswith(NOTE))
-    return TEMPORARY in location.name or (noted and not {MARKER, manifest.FILE} <= set(names))
+    is_whole = MARKER in names and (manifest.FILE in names or manifest.TREE_FILE in names)
+    return TEMPORARY in location.name or (noted and not is_whole)
 
 
 def _state(location: Location, names: list[str], unproved: State) -> State:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 from ....runtime.concurrency.progress import Progress
+from ....runtime.job import launcher
 from ....runtime.job.agreement import Channel
 from ....runtime.storage import Location, locate
 from ...directory import listing
@@ -104,6 +105,8 @@ class PathSaver(Tier):
         return True
 
     def tidy(self, channel: Channel) -> None:
+        if listing.number_in(self.location.name) is None:  # such as "latest", where each save is progress
+            launcher.note_saved(str(self.location), time.time_ns())
         if self._on_commit and channel.is_leader:
             self._on_commit()
 
@@ -121,7 +124,17 @@ class _ReplacingByRename(ByRename):
 
     def commit(self, step: int, guard: Guard) -> None:
         target, old = self.target(step), list[Location]()
-        super().commit(step, lambda: old.extend([self.retire(target)] if target.exists() else []))
+
+        def make_way() -> None:
+            guard()
+            old.extend([self.retire(target)] if target.exists() else [])
+
+        try:
+            super().commit(step, make_way)
+        except OSError:
+            if old and not target.exists():
+                old[0].rename(target)
+            raise
         for leftover in old:
             leftover.remove()
 
