@@ -74,6 +74,7 @@ class Host:
         except SystemExit as end:
             if (code := end.code) not in (None, 0, EXIT_PREEMPTED):
                 self._fail_together(end, code if isinstance(code, int) else EXIT_FAILURE)
+                sys.last_value = end
         except Exception as error:
             code = error.exit_status if isinstance(error, CheckpointError) else EXIT_FAILURE
             if self._supervision and self._supervision.has_fallen_back:

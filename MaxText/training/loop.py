@@ -105,6 +105,7 @@ def _steps(job: Job, program: Future[Any], results: "_Results", state: Any, is_r
     job.metrics.finish()
     if start < config.steps:
         _say_finished(job, last + 1)
+    manager.close("finished")  # even if a signal or a request to stop has come with the last step
     return 0
 
 

@@ -91,16 +91,16 @@ def test_a_program_that_never_saves_is_its_own_and_is_told_once(tmp_path):
 
 @pytest.mark.slow
 def test_a_kill_a_hang_and_a_damaged_step_are_survived(tmp_path):
-    for what in ("die-at-12.0", "hang-at-18.0"):
+    for what in ("die-at-12.0", "hang-at-18.0", "exit-at-21.0"):
         (tmp_path / what).touch()
     options = "--max-restarts 5 --set step_timeout_seconds=3"
     result = finish(launch(tmp_path, options, THEIRS, "--steps", "22"))
-    assert (result.returncode, beginnings(result)) == (0, [0, 11, 16]), result.stderr
-    assert result.stdout.count(f"__main__ {THEIRS} True 1") == 3
+    assert (result.returncode, beginnings(result)) == (0, [0, 11, 16, 21]), result.stderr
+    assert result.stdout.count(f"__main__ {THEIRS} True 1") == 4
     assert "made no progress in the work after step 17" in result.stderr
     assert "time.sleep(1000)" in result.stderr
     causes = [x["cause"].split()[0] for x in ckpt_json("report", tmp_path / "run")["launches"]]
-    assert causes == ["killed,", "failed:", "finished"]
+    assert causes == ["killed,", "failed:", "failed:", "finished"]
 
     damage_value(tmp_path / "run/20", sum_after(21))
     result = finish(launch(tmp_path, options, THEIRS, "--steps", "24"))

@@ -44,6 +44,8 @@ for step in range(start, flags.steps):
         os.kill(os.getpid(), 9)
     if is_told(f"raise-at-{step}"):
         raise ZeroDivisionError("its own")
+    if is_told(f"exit-at-{step}"):
+        sys.exit(3)
     manager.save(step, args=args.StandardSave(state), custom_metadata={"step": step})
     print("trained", step)
 manager.close()

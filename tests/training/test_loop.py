@@ -3,6 +3,7 @@
 import errno
 import io
 import math
+import signal
 
 import pytest
 
@@ -99,3 +100,8 @@ def test_the_first_and_last_steps_of_a_launch_carry_the_runs_status(train):
     assert [lines[step]["status/restarts"] for step in (0, 2, 3, 6)] == [0, 0, 1, 1]
     assert (lines[3]["status/checkpoint_step"], lines[3]["status/hosts"]) == (2, 1)
     assert 0 < lines[6]["status/goodput"] < 1
+
+
+def test_a_run_that_is_preempted_at_its_last_step_has_finished(train):
+    run = train(steps=3, loss=lambda step: (step == 2 and signal.raise_signal(signal.SIGTERM)) or 1.0)
+    assert [x.step for x in checkpointing.follow(run.checkpoints, items=(), timeout_seconds=0)] == [2]

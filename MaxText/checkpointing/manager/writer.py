@@ -295,8 +295,24 @@ class Writer(Reader):
     def _record_end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         stopped = self._schedule.is_stopping
         cause = "stopped on request" if self.stop_requested else "preempted" if stopped else "finished"
+        passing = sys.exception()  # as when a `finally` block closes the manager
+        if (
+            cause == "finished"
+            and not (error or self._ledger.cause)
+            and passing
+            and failure.is_failure(passing)
+        ):
+            error = passing
+            if not isinstance(passing, SystemExit):
+                at_exit.closers().add(self._finish_after_all)
         self._ledger.blame(error)
         self._ledger.end(f"failed: {explain(error)}" if error else cause)
+
+    def _finish_after_all(self, uncaught: str | None) -> None:
+        """For a program that has caught that error, and come to its end."""
+        if not uncaught and self._run.launch and self._run.location.exists():
+            self._ledger.cause = "finished"
+            self._run.close()
 
     def _record_failure(self, error: CheckpointError) -> None:
         self._ledger.blame(error)

@@ -4,6 +4,8 @@ import time
 import numpy as np
 import pytest
 
+from MaxText.checkpointing.manager import at_exit
+from MaxText.checkpointing.run import rewinding
 from MaxText.runtime.storage.disk import DiskLocation
 from tests.ckpt.runs.test_report import train
 from tests.ckpt.tool import ckpt, ckpt_json, copy_of_maxtext_run, refusal
@@ -77,3 +79,29 @@ def test_damaged_sums_keep_no_run_from_resuming(tmp_path):
     file.write_text(file.read_text().replace('"stretches": []', '"stretches": [[0, 0, 1], [0, 1, 2, 5]]'))
     train(tmp_path, 4)
     assert ckpt_json("status", tmp_path)["restarts"] == 1
+
+
+@pytest.mark.parametrize(("uncaught", "state"), [("failed: ValueError: no data", "down"), (None, "finished")])
+def test_a_manager_that_is_closed_during_an_error_has_finished_only_if_the_program_gets_over_it(
+    tmp_path, monkeypatch, uncaught, state
+):
+    monkeypatch.setattr(at_exit, "closers", lambda closers=set(): closers)
+    manager = states.manager(tmp_path)
+    with contextlib.suppress(ValueError):
+        try:
+            manager.save(3, STATE, force=True)
+            raise ValueError("no data")
+        finally:
+            manager.close()
+    assert ckpt_json("status", tmp_path, status=1)["cause"] == "failed: ValueError: no data"
+    for close in at_exit.closers():
+        close(uncaught)
+    assert ckpt_json("status", tmp_path, status=int(state == "down"))["state"] == state
+
+
+def test_a_rewind_that_fails_does_not_finish_the_run(tmp_path, monkeypatch):
+    train(tmp_path, 9)
+    monkeypatch.setattr(rewinding, "go_back", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        rewinding.rewind(tmp_path, 4)
+    assert ckpt_json("status", tmp_path, status=1)["state"] == "down"

@@ -49,7 +49,7 @@ class Outage(NamedTuple):
 
 def has_finished(launch: Record) -> bool:
     """Whether its program came to its end. Format 1 does not say why a launch ended."""
-    return launch.ended and (launch.ledger or {}).get("cause") in (None, "finished")
+    return launch.ended and (not launch.ledger or launch.ledger.get("cause") == "finished")
 
 
 def outage(launches: Sequence[Record], unjoined: Record | None) -> Outage | None:
