@@ -89,7 +89,7 @@ def test_a_bucket_is_measured_and_left_empty(bucket, tmp_path):
     results = results_of(tmp_path / "report.json")
     assert list(results) == [("ours", "save"), ("ours", "restore, direct")]
     for result in results.values():
-        assert moved(result) == pytest.approx([8], abs=0.1)
+        assert moved(result) == pytest.approx([8 / 1.19], abs=0.1)  # compressed, by default
         assert 0 < result["job"]["requests"] < 30
     assert locate(bucket).files() == {}
 
