@@ -9,6 +9,7 @@ import dataclasses
 import secrets
 import time
 from collections.abc import Callable
+from typing import ClassVar
 
 from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.concurrency.progress import Progress
@@ -39,6 +40,8 @@ class Commit(abc.ABC):
     launch_id: str
     names: StepNames = dataclasses.field(default_factory=StepNames)
     _begun: set[int] = dataclasses.field(default_factory=set, compare=False)
+    retires_at_once: ClassVar[bool] = True
+    """Whether `retire` is too quick to hold a save up."""
 
     def target(self, step: int) -> Location:
         """Where a step is once it counts."""
@@ -145,6 +148,8 @@ class ByRename(Commit):
 
 class ByMarker(Commit):
     """A step is written in place, between a note that says "unfinished" and Orbax's commit marker."""
+
+    retires_at_once = False
 
     def staging(self, step: int) -> Location:
         return self.target(step)

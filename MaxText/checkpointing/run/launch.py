@@ -193,16 +193,22 @@ class Launch:
         with self._tolerating(step):
             if not pins.is_pinned(step):  # once more, since storing the history may have taken long
                 progress.advance()
-                self._delete(step)
+                self._delete(step, may_wait=True)
 
-    def _delete(self, step: Location) -> None:
+    def _delete(self, step: Location, may_wait: bool = False) -> None:
         if trash := self._conventions.trash:
             name = f"{step.name}-{commit.new_id()}" if (trash / step.name).exists() else step.name
             self._janitor.add(step, functools.partial(self.commit.move, step, trash / name))
         elif step.is_link or (step.capabilities.file_system and step.is_file()):
             step.remove_file()
+        elif may_wait and not self.commit.retires_at_once:
+            self._janitor.add(step, functools.partial(self._retire_and_erase, step))
         else:
             self._erase_later(self.commit.retire(step))
+
+    def _retire_and_erase(self, step: Location, progress: Progress) -> None:
+        if not pins.is_pinned(step):
+            self.commit.erase(self.commit.retire(step), progress)
 
     def _erase_later(self, leftover: Location) -> None:
         def erase(progress: Progress) -> None:
