@@ -1,6 +1,8 @@
-"""What a failure costs: python -m benchmarks.recovery [restart] [copies]
+"""What a failure costs: python -m benchmarks.recovery [restart] [program] [goodput] [copies]
 
 restart  SIGKILL to one process of quickstart.yml under the launcher: the time to train again, part by part
+program  the same for a small Orbax program, unedited; and what its pulse costs
+goodput  one SIGKILL a minute to quickstart.yml on two processes, with the local tier
 copies   the pause and the bytes of a local step with one copy and with two
 
 Needs `unshare` and `ip`.
@@ -22,7 +24,7 @@ from benchmarks.support.command import parser_for, show
 from benchmarks.support.slow_bucket import isolate
 from MaxText.runtime.log import format_bytes
 from tests.support.bucket import free_port
-from tests.support.processes import TIMESTAMP, Job, run_job
+from tests.support.processes import REPOSITORY, TIMESTAMP, Job, run_job
 
 # Each part ends with the first line that matches.
 PARTS = {
@@ -40,6 +42,15 @@ JOBS = {
 }
 """The number of launchers, the processes of each, and the victim."""
 _SECONDS_FOR_A_STANDBY = 8
+_THEIR_PROGRAM = str(REPOSITORY / "tests/launching/their_train.py")
+_PULSE = """
+import sys, timeit
+from MaxText.checkpointing.orbax import CheckpointManager, supervision
+watched = supervision.begin({}, None, lambda: None)
+with CheckpointManager(sys.argv[1]) as theirs:
+    pulse = lambda: watched.pulse(theirs._run.manager, 1234)
+    print(f"{min(timeit.repeat(pulse, number=2000, repeat=5)) / 2000 * 1e6:.1f}")
+"""
 
 
 def restart(args: argparse.Namespace) -> None:
@@ -89,6 +100,53 @@ def time_restarts(
     return statistics.median(cold), kills
 
 
+def program(args: argparse.Namespace) -> None:
+    command = ["-m", "MaxText.launch", "--max-restarts=100", "--", _THEIR_PROGRAM]
+    cold, warm = [], []
+    with tempfile.TemporaryDirectory(dir=args.directory) as folder:
+        run_job([*command, "--steps=6"], cwd=folder)
+        for _ in range(args.repeats):
+            started = time.time()
+            with Job(command, cwd=folder) as job:
+                cold.append(seconds_to(job, PARTS["to resume"], started))
+                time.sleep(_SECONDS_FOR_A_STANDBY)
+                killed = time.time()
+                os.kill(int(re.findall(r"process 0: pid (\d+)", job.stdout())[-1]), signal.SIGKILL)
+                warm.append(seconds_to(job, PARTS["to resume"], killed))
+        (result,) = run_job(["-c", _PULSE, folder + "/pulse"])
+    kill, launch = statistics.median(warm), statistics.median(cold)
+    header = ["kill to resumed, s", "cold launch to resumed, s", "ratio", "a pulse, microseconds"]
+    show(
+        f"An unedited program, medians of {args.repeats}",
+        [header, [*(f"{x:.2f}" for x in (kill, launch, kill / launch)), result.stdout.strip()]],
+    )
+
+
+def goodput(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=args.directory) as folder:
+        flags = (
+            f"base_output_directory={folder} run_name=run jax_cache_dir={folder}/cache eval_interval=-1 "
+            f"steps=100000 enable_emergency_checkpoint=true local_checkpoint_directory={folder}/local "
+            "local_checkpoint_period=1"
+        )
+        command = ["-m", "MaxText.launch", "--processes=2", "--max-restarts=100", "--", "quickstart.yml"]
+        with Job([*command, *flags.split(), *args.flags]) as job:
+            seconds_to(job, PARTS["to the first step"], time.time())
+            for number in range(args.repeats):
+                time.sleep(60)
+                pids = re.findall(rf"process {number % 2}: pid (\d+)", job.stdout())
+                os.kill(int(pids[-1]), signal.SIGKILL)
+            time.sleep(60)
+            run_job(["-m", "MaxText.ckpt", "stop", f"{folder}/run"])
+            job.wait()
+        (report,) = run_job(["-m", "MaxText.ckpt", "report", f"{folder}/run", "--json"])
+    launches = json.loads(report.stdout)["launches"]
+    # Each of these has begun with a kill. The first has compiled instead.
+    seconds = {part: sum(x["seconds"][part] for x in launches[1:]) for part in launches[0]["seconds"]}
+    shares = [f"{x / sum(seconds.values()):.1%}" for x in seconds.values()]
+    show(f"One kill a minute, over {args.repeats} minutes", [list(seconds), shares])
+
+
 def seconds_to(job: Job, pattern: str, since: float) -> float:
     """Waits for a line that matches and is stamped after `since`."""
     while time.time() < since + job.timeout:
@@ -131,7 +189,7 @@ def copies(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"restart": restart, "copies": copies}
+    parts = {"restart": restart, "program": program, "goodput": goodput, "copies": copies}
     parser = parser_for(__doc__, parts)
     parser.add_argument("--repeats", type=int, default=3, help="kills and cold launches of each kind (3)")
     parser.add_argument("--directory", default=tempfile.gettempdir(), help="a folder on the disk to use")
