@@ -288,9 +288,9 @@ def name_problems(leaves: Iterable[Leaf]) -> list[str]:
         if any(part in ("", ".", "..") or part.endswith(".__lock") for part in parts) or "\0" in leaf.name:
             problems.append(f"{leaf.path!r} is not usable as a name in storage")
     for name, leaf in named.items():
-        for inner in ("/c", "/zarr.json"):
-            outer, found, rest = name.partition(inner)
-            if found and rest[:1] in ("", "/") and outer in named:
+        parts = name.split("/")
+        for depth in range(1, len(parts)):
+            if parts[depth] in ("c", "zarr.json") and (outer := "/".join(parts[:depth])) in named:
                 problems.append(f"{leaf.path} would be stored among the files of {named[outer].path}")
     return problems
 

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from MaxText.checkpointing import UsageError
@@ -34,6 +34,7 @@ def test_a_tree_with_plain_keys_comes_back_from_its_structure_and_from_its_keys_
 
 
 @settings(max_examples=300)
+@example([{"a/c": {"a": 0, "a/c/0": 0}}])
 @given(trees(st.sampled_from(["a", "b", "a.b", "a.0", "0", "a/c", "a/c/0", "a/zarr.json", "..", "../a", ""])))
 def test_the_files_of_two_leaves_never_meet_and_never_leave_their_folder(state):
     try:
