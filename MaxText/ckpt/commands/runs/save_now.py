@@ -4,6 +4,7 @@ The request travels through the run's folder, so this works from any machine tha
 """
 
 import argparse
+from typing import Literal
 
 from ...output import print_json, say
 
@@ -17,15 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    return ask(args, "save")
+
+
+def ask(args: argparse.Namespace, request: Literal["save", "stop"], ending: str = "") -> int:
     from ....checkpointing.run import steering
     from ...runs import find_job
 
     folder = find_job(args.run)
-    step = steering.ask(folder, "save", args.timeout)
+    step = steering.ask(folder, request, args.timeout)
     if args.json:
         print_json({"run": folder, "step": step})
     else:
-        say(f"Saved step {step} in {folder}.")
+        say(f"Saved step {step} in {folder}{ending}.")
     return 0
 
 

@@ -5,20 +5,10 @@ The trainer ends with status 0, so that no launcher restarts it. Launch it again
 
 import argparse
 
-from ...output import print_json, say
-from .save_now import add_arguments
+from .save_now import add_arguments, ask
 
 __all__ = ["add_arguments", "run"]
 
 
 def run(args: argparse.Namespace) -> int:
-    from ....checkpointing.run import steering
-    from ...runs import find_job
-
-    folder = find_job(args.run)
-    step = steering.ask(folder, "stop", args.timeout)
-    if args.json:
-        print_json({"run": folder, "step": step})
-    else:
-        say(f"Saved step {step} in {folder}, and the job has stopped.")
-    return 0
+    return ask(args, "stop", ", and the job has stopped")
