@@ -17,7 +17,7 @@ from ...runtime.errors import SupersededError, UsageError
 from ...runtime.log import logger
 from ...runtime.storage import Location
 from ..format import manifest
-from ..format.orbax_metadata import MARKER, MARKER_TEXT
+from ..format.orbax_metadata import MARKER, MARKER_TEXT, STEP_METADATA
 from . import listing
 from .listing import NOTE, OUR_TEMPORARY, SET_ASIDE, State, StepFolder, StepNames
 
@@ -83,6 +83,11 @@ class Commit(abc.ABC):
     @abc.abstractmethod
     def retire(self, folder: Location) -> Location:
         """Makes a committed step stop counting, and returns the leftover to `erase`."""
+
+    def put_back(self, moved: Location, folder: Location) -> None:
+        """Undoes `retire` or `move`, unless another step has taken the place."""
+        if not folder.files():
+            self.move(moved, folder, Progress())
 
     def erase(self, folder: Location, progress: Progress) -> None:
         """Deletes a leftover of ours. Its note goes last."""
@@ -184,6 +189,13 @@ class ByMarker(Commit):
         (folder / NOTE).write_bytes(self.launch_id.encode())
         (folder / MARKER).remove_file()
         return folder
+
+    def put_back(self, moved: Location, folder: Location) -> None:
+        if moved != folder:
+            super().put_back(moved, folder)
+        elif signs := {manifest.FILE, STEP_METADATA} & set(folder.entries()):
+            (folder / MARKER).write_bytes(MARKER_TEXT if manifest.FILE in signs else b"")
+            (folder / NOTE).remove_file()
 
     def move(self, source: Location, target: Location, progress: Progress) -> None:
         """By a copy, which is whole and durable before any of the original goes."""

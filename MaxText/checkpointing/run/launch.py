@@ -1,7 +1,8 @@
 """The only thing that changes a run. It lives on one process: a job's process 0, or that of `rewind`.
 
 Every change keeps one order: the history is stored, the lease is checked, and only then does a step stop
-counting. So no reader believes in a step that is being erased, and a launch that was superseded deletes none.
+counting. The lease is checked once more before the step is erased. So no reader believes in a step that is
+being erased, and a launch that was superseded deletes none.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from collections.abc import Collection, Iterator
 
 from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.concurrency.progress import Progress
-from ...runtime.errors import UsageError
+from ...runtime.errors import SupersededError, UsageError
 from ...runtime.log import logger
 from ...runtime.storage import Location
 from ..directory import commit, listing, pins, space
@@ -198,17 +199,31 @@ class Launch:
     def _delete(self, step: Location, may_wait: bool = False) -> None:
         if trash := self._conventions.trash:
             name = f"{step.name}-{commit.new_id()}" if (trash / step.name).exists() else step.name
-            self._janitor.add(step, functools.partial(self.commit.move, step, trash / name))
+            self._janitor.add(step, functools.partial(self._move_to_trash, step, trash / name))
         elif step.is_link or (step.capabilities.file_system and step.is_file()):
             step.remove_file()
         elif may_wait and not self.commit.retires_at_once:
             self._janitor.add(step, functools.partial(self._retire_and_erase, step))
         else:
-            self._erase_later(self.commit.retire(step))
+            self._erase_later(self._confirmed(self.commit.retire(step), step))
+
+    def _move_to_trash(self, step: Location, target: Location, progress: Progress) -> None:
+        self.commit.move(step, target, progress)
+        self._confirmed(target, step)
 
     def _retire_and_erase(self, step: Location, progress: Progress) -> None:
         if not pins.is_pinned(step):
-            self.commit.erase(self.commit.retire(step), progress)
+            self.commit.erase(self._confirmed(self.commit.retire(step), step), progress)
+
+    def _confirmed(self, moved: Location, step: Location) -> Location:
+        """The job may have been suspended since it last checked, and the run rewound to this very step."""
+        try:
+            self.lease.check()
+        except SupersededError:
+            with contextlib.suppress(FileNotFoundError):  # the newer launch has cleared it away
+                self.commit.put_back(moved, step)
+            raise
+        return moved
 
     def _erase_later(self, leftover: Location) -> None:
         def erase(progress: Progress) -> None:

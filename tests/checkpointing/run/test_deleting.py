@@ -1,5 +1,6 @@
 """Nothing deletes the last good step or one that is not its own, and space comes back."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -43,6 +44,29 @@ def test_a_save_that_was_suspended_beside_prune_fails_and_is_no_step(tmp_path, e
     assert steps_in(tmp_path) == [1]
     assert restore(tmp_path, state_of(0)).step == 1
     assert sorted(os.listdir(tmp_path)) == ["1", "_launches"]
+
+
+def test_a_job_that_wakes_as_it_deletes_a_step_leaves_it_to_the_run(tmp_path, either_commit, monkeypatch):
+    def rewind_meanwhile(self, folder):
+        monkeypatch.setattr(kind, "retire", retire)
+        with a_minute_later():
+            checkpointing.rewind(tmp_path, 1)
+            assert "Deleted 1 folder" in ckpt("prune", tmp_path).stdout
+        try:
+            return retire(self, folder)
+        finally:
+            woken.set()
+
+    job, woken = manager(save(tmp_path, {1: state_of(1)}), **ONE), threading.Event()
+    job.restore()
+    retire = (kind := commit.strategy(locate(tmp_path).renames_folders())).retire
+    monkeypatch.setattr(kind, "retire", rewind_meanwhile)
+    job.save(2, state_of(2))
+    assert woken.wait(60)
+    with contextlib.suppress(SupersededError):
+        job.close()
+    assert restore(tmp_path, state_of(0)).state["serial"] == 1
+    assert listing.NOTE not in os.listdir(tmp_path / "1")
 
 
 def test_prune_leaves_a_step_that_was_committed_since_it_looked(tmp_path, either_commit):
