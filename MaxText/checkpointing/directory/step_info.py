@@ -13,9 +13,10 @@ from ..format.native import read_manifest
 from ..format.orbax_metadata import STEP_METADATA
 from ..format.range_reader import read_small_file
 from . import finding, listing
+from .commit import new_id
 
-LATER_METRICS = "_LATER_METRICS.json"
-"""In the step, so that it goes wherever the step does. The manifest does not cover it."""
+LATER_METRICS = "_LATER_METRICS"
+"""Begins the names of files in the step, which the manifest does not cover. Format 2 has only one."""
 _ORBAX_METRICS = "metrics/metrics"
 
 
@@ -57,11 +58,20 @@ def read_info(step: Location, names: list[str] | None = None) -> StepInfo:
         time = nanoseconds / 1e9 if isinstance(nanoseconds, int) else None
         author = listing.identity(listing.number_in(step.name) or 0, step)
         info = StepInfo(time, metrics or None, author=author)
-    return info.with_metrics(_json(step, LATER_METRICS)) if LATER_METRICS in names else info
+    for name in _later_metrics(names):
+        info = info.with_metrics(_json(step, name))
+    return info
 
 
-def add_metrics(step: Location, metrics: Mapping[str, Any]) -> None:
-    (step / LATER_METRICS).write_bytes(json.dumps({**_json(step, LATER_METRICS), **metrics}).encode())
+def add_metrics(step: Location, metrics: Mapping[str, Any]) -> Location:
+    """In a file of their own, which it returns, since several evaluators may do so at once."""
+    file = step / f"{LATER_METRICS}_{len(_later_metrics(step.entries())):06d}_{new_id()}.json"
+    file.write_bytes(json.dumps(metrics).encode())
+    return file
+
+
+def _later_metrics(names: list[str]) -> list[str]:
+    return sorted(name for name in names if name.startswith(LATER_METRICS) and name.endswith(".json"))
 
 
 def _json(step: Location, path: str) -> Any:

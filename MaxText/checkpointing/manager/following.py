@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ...runtime import errors
 from ...runtime.concurrency import clock
 from ...runtime.errors import CheckpointError, DamageError, StallError, UsageError
+from ...runtime.job import launcher
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ...runtime.storage import PathLike
@@ -87,6 +88,8 @@ class _Follower:
         with contextlib.closing(self.reader):
             while saved := self._wait():
                 yield from self._read(saved, restore)
+                if saved in self._given:
+                    launcher.note_saved(f"the evaluation of {self.reader.directory}", saved.step)
 
     def _wait(self) -> _Saved | None:
         """Step 1. None once the run has finished."""

@@ -34,8 +34,7 @@ def score(step: Location, metrics: Mapping[str, Any]) -> None:
     """The metrics go into the step. A note tells whoever remembers that step to read it again."""
     if not isinstance(step_info.read_info(step).metrics, Mapping | None):
         raise UsageError(f"The metrics of {step} are not a dict, so nothing can be added to them.")
-    step_info.add_metrics(step, metrics)
-    _require_still_there(step, step_info.LATER_METRICS, "scored")
+    _require_still_there(step, step_info.add_metrics(step, metrics).name, "scored")
     (step.parent / lease.FOLDER / f"scored.{step.name}.{new_id()}").write_bytes(b"")
 
 
@@ -67,5 +66,5 @@ def notes(records: lease.Records, kind: str) -> list[re.Match[str]]:
 
 
 def _fingerprint(step: Location) -> str:
-    names = sorted(name for name in step.files() if name not in (pins.FILE, step_info.LATER_METRICS))
+    names = sorted(name for name in step.files() if not name.startswith((pins.FILE, step_info.LATER_METRICS)))
     return f"{checksum(json.dumps(for_each(names, lambda name: (step / name).version())).encode()):08x}"

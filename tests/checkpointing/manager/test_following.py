@@ -8,7 +8,10 @@ import pytest
 from MaxText import checkpointing
 from MaxText.checkpointing import MismatchError, StallError, UsageError
 from MaxText.checkpointing.manager import following
+from MaxText.launching.processes import Reports
 from MaxText.runtime.concurrency import threads
+from MaxText.runtime.job import launcher
+from MaxText.runtime.storage import DiskLocation
 from tests.support.states import contents, damage_value, manager, noise
 
 TEMPLATE = {"w": noise(64)}
@@ -95,3 +98,28 @@ def test_waiting_lists_the_run_only_when_its_history_has_changed(tmp_path, monke
         steps = checkpointing.follow(tmp_path, TEMPLATE)
         assert [next(steps).step, next(steps).step] == [1, 2]
     assert (len(looks), len(listings)) == (10, 3)
+
+
+def test_two_evaluators_that_score_a_step_at_once_both_count(tmp_path, monkeypatch):
+    def score_meanwhile(file, data):
+        monkeypatch.setattr(DiskLocation, "write_bytes", write)
+        manager(tmp_path, read_only=True).add_metrics(1, {"bleu": 2})
+        write(file, data)
+
+    with manager(tmp_path) as job:
+        save(job, 1)
+    (tmp_path / "1/_LATER_METRICS.json").write_text('{"old": 0, "accuracy": 0}')  # as in format 2
+    reader, write = manager(tmp_path, read_only=True), DiskLocation.write_bytes
+    monkeypatch.setattr(DiskLocation, "write_bytes", score_meanwhile)
+    for accuracy in range(12):
+        reader.add_metrics(1, {"accuracy": accuracy})
+    assert reader.infos()[1].metrics == {"old": 0, "bleu": 2, "accuracy": 11}
+
+
+def test_a_step_that_was_evaluated_is_progress_for_the_launcher(tmp_path, monkeypatch):
+    with manager(tmp_path) as job:
+        save(job, 1, 2)
+    monkeypatch.setattr(launcher, "_send", (reports := Reports()).take)
+    steps = checkpointing.follow(tmp_path, TEMPLATE, every=True)
+    assert (next(steps).step, reports.saved) == (1, {})  # or one that always fails at it would never end
+    assert (next(steps).step, list(reports.saved.values())) == (2, [1])
