@@ -1,5 +1,6 @@
 """The launcher around programs that know nothing of it."""
 
+import json
 import os
 import pathlib
 import re
@@ -11,7 +12,7 @@ import pytest
 
 from MaxText.launching import program
 from MaxText.runtime.errors import UsageError
-from tests.ckpt.tool import ckpt_json
+from tests.ckpt.tool import ckpt, ckpt_json
 from tests.support.processes import Job
 from tests.support.states import damage_value
 
@@ -125,3 +126,26 @@ def test_two_processes_save_on_request_share_an_error_and_resume_from_the_local_
     assert "[0] ERROR: Process 1 failed: ZeroDivisionError: its own" in result.stderr
     assert [x["step"] for x in ckpt_json("ls", tmp_path / "run")["steps"]] == [asked, after_signal - 1, last]
     assert "ends with" not in result.stdout
+
+
+A_MANAGER_FOR_EACH_SAVE = """
+import os, sys, numpy as np, orbax.checkpoint as ocp
+for step in map(int, sys.argv[2:]):
+    with ocp.CheckpointManager(os.path.abspath("run")) as manager:
+        manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, step)}))
+os.kill(os.getpid(), 9) if sys.argv[1] == "killed" else sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.slow
+def test_a_program_with_a_manager_for_each_save_has_finished_only_when_it_ends(tmp_path):
+    def state_after(*arguments):
+        finish(launch(tmp_path, "", "main.py", *arguments))
+        return json.loads(ckpt("status", tmp_path / "run", "--json").stdout)["state"]
+
+    (tmp_path / "main.py").write_text(A_MANAGER_FOR_EACH_SAVE)
+    assert state_after("killed", "0", "1") == "between saves"
+    assert ckpt("status", tmp_path / "run").returncode == 0
+    assert ckpt("status", tmp_path / "run", "--max-age", "0.001").returncode == 1
+    assert [state_after("3", "2"), state_after("0", "3", "4")] == ["down", "finished"]
+    assert ckpt_json("status", tmp_path / "run")["restarts"] == 1  # A kill between saves leaves no trace.

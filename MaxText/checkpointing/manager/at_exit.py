@@ -20,9 +20,9 @@ def closers() -> set[Callable[[str | None], None]]:
 
     def close_all() -> None:
         status, uncaught = 0, getattr(sys, "last_value", None)
-        for close in list(waiting):
+        while waiting:
             try:
-                close(uncaught and f"failed: {explain(uncaught)}")
+                waiting.pop()(uncaught and f"failed: {explain(uncaught)}")
             except Exception as error:
                 logger.error("%s", explain(error))
                 status = explain(error).exit_status

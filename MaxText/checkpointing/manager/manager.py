@@ -90,7 +90,7 @@ class CheckpointManager:
             catches = self.options.enable_autocheckpoint  # so that no signal is lost between the two
             with preemption.listening() if catches else contextlib.nullcontext():
                 if other := _late_writers.get(self.directory):
-                    other.close()
+                    other.close("set up again, by another of its managers")
                     self.role.ticket = self.role.ticket and max(self.role.ticket, other.role.ticket or "")
                 self.role = Writer(self.role)
             _late_writers[self.directory] = self

@@ -14,13 +14,14 @@ from ...runtime.errors import EXIT_PREEMPTED, CheckpointError, explain
 from ...runtime.job import failure, launcher
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
+from ...runtime.storage import Location
 from ..arrays import pinned, tree
 from ..format.checkpoint import Checkpoint
 from ..options import Options
 from ..restoring.array_reader import check_mode
 from ..restoring.step_reader import Request, Restored
 from ..restoring.template import with_devices
-from ..run import History, Launch, SharedRun, Step, lease, requests, rewinding, status
+from ..run import History, Launch, SharedRun, Step, goodput, lease, requests, rewinding, status
 from ..saving.draft import Contents
 from . import at_exit
 from .lane import Event
@@ -30,6 +31,9 @@ from .saver import Saver
 from .schedule import Schedule
 
 _DELETING_WHEN_PREEMPTED_SECONDS = 0.5
+
+_undecided: dict[Location, "Writer"] = {}
+"""The last that each run had, if only the end of the program can show whether the run has finished."""
 
 
 class Writer(Reader):
@@ -51,6 +55,7 @@ class Writer(Reader):
                 self._channel, setup.location, options, setup.conventions, reader.ticket, self._ledger
             )
             resources.callback(self._run.close)
+            _undecided.pop(setup.location, None)
             self.ticket = lease.ticket_after(self._run.ticket)  # for opening again, once it was closed
             resources.push(self._record_end)
             if self.loop.current is not None:
@@ -295,29 +300,32 @@ class Writer(Reader):
     def _record_end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         stopped = self._schedule.is_stopping
         cause = "stopped on request" if self.stop_requested else "preempted" if stopped else "finished"
-        passing = sys.exception()  # as when a `finally` block closes the manager
-        if (
-            cause == "finished"
-            and not (error or self._ledger.cause)
-            and passing
-            and failure.is_failure(passing)
-        ):
-            error = passing
-            if not isinstance(passing, SystemExit):
-                at_exit.closers().add(self._finish_after_all)
+        if cause == "finished" and not (error or self._ledger.cause):
+            if (passing := sys.exception()) and failure.is_failure(passing):  # as in a `finally` block
+                error = passing
+            elif launcher.is_present() and self._ledger.has_seen_one_step:  # a manager for each save
+                cause = goodput.BETWEEN_SAVES
+            if cause != "finished" or (error and not isinstance(error, SystemExit)):
+                _undecided[self._run.location] = self
+                at_exit.closers().add(_decide)
         self._ledger.blame(error)
         self._ledger.end(f"failed: {explain(error)}" if error else cause)
 
-    def _finish_after_all(self, uncaught: str | None) -> None:
-        """For a program that has caught that error, and come to its end."""
-        if not uncaught and self._run.launch and self._run.location.exists():
-            self._ledger.cause = "finished"
+    def record_end_of_program(self, uncaught: str | None) -> None:
+        if self._run.launch and self._run.location.exists():
+            self._ledger.cause = None
+            self._ledger.end(uncaught or "finished")
             self._run.close()
 
     def _record_failure(self, error: CheckpointError) -> None:
         self._ledger.blame(error)
         self._ledger.end(f"failed: {error}")
         self._run.close()
+
+
+def _decide(uncaught: str | None) -> None:
+    while _undecided:
+        _undecided.popitem()[1].record_end_of_program(uncaught)
 
 
 def _set_aside(step: int, launch: Launch, progress: Progress) -> str:

@@ -42,6 +42,10 @@ def connect(descriptor: int) -> None:
     _line.set_inheritable(False)
 
 
+def is_present() -> bool:
+    return _line is not None
+
+
 def is_called() -> bool:
     return _line is not None and bool(select.select([_line], [], [], 0)[0])
 

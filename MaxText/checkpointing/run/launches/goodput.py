@@ -11,6 +11,7 @@ from .ledger import Ledger
 
 PARTS = ("training", "redone", "pauses", "start_up", "restoring", "downtime")
 KILLED = "killed, or lost with its host"
+BETWEEN_SAVES = "between saves"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +61,9 @@ def outage(launches: Sequence[Record], unjoined: Record | None) -> Outage | None
     if unjoined and (not last or unjoined.refreshed > last.refreshed):
         since = last.refreshed if last and not has_finished(last) else unjoined.started
         return Outage(since, _cause(unjoined, is_last=True))
-    return Outage(last.refreshed, _cause(last, is_last=True)) if last and not has_finished(last) else None
+    if not last or has_finished(last) or (cause := _cause(last, is_last=True)) == BETWEEN_SAVES:
+        return None
+    return Outage(last.refreshed, cause)
 
 
 def accounts(launches: Sequence[Record], until: float | None = None) -> list[Account]:

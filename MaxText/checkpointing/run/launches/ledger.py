@@ -58,6 +58,10 @@ class Ledger:
     def decode(cls, content: Mapping[str, Any]) -> Self:
         return cls(**{x.name: content[x.name] for x in dataclasses.fields(cls) if x.name in content})
 
+    @property
+    def has_seen_one_step(self) -> bool:
+        return self.first_step is not None and self.first_step == self.last_step
+
     def joined(self, hosts: list[str]) -> None:
         self.hosts = hosts
 

@@ -10,7 +10,7 @@ from .goodput import Account
 from .lease import Record
 
 _MOST_STRETCHES = 64
-_NO_JOB = ("rewound", "undid", "set up again")
+_NO_JOB = ("rewound", "undid", "set up again", goodput.BETWEEN_SAVES)
 """The ends of the claims that a command makes, or that a job follows with another at once."""
 
 
@@ -59,7 +59,7 @@ class Status:
     """docs/command_line.md explains the figures."""
 
     state: str
-    """running, finished or down."""
+    """running, finished, down, or between saves."""
     cause: str | None
     step: int | None
     hosts: list[str]
@@ -119,8 +119,9 @@ def _status(
     last, (saved, saved_at) = accounts[-1].ledger if accounts else None, checkpoint or (None, None)
     steps = (last.last_step, last.resumed_from, saved) if last else (saved,)
     training = sum(seconds for _, _, seconds in tally.stretches)
+    ended = goodput.BETWEEN_SAVES if last and last.cause == goodput.BETWEEN_SAVES else "finished"
     return Status(
-        state="down" if outage else "running" if launches and launches[-1].is_alive else "finished",
+        state="down" if outage else "running" if launches and launches[-1].is_alive else ended,
         cause=outage and outage.cause,
         step=next((step for step in steps if step is not None), None),
         hosts=last.hosts if last else [],
