@@ -12,6 +12,14 @@ from .launching import hosting, imports
 from .launching.program import PACKAGE, TRAINER
 from .runtime.job import launcher
 
+_POST_TRAINING = "maxtext.trainers.post_train.hooks"
+
+
+def _resume_post_training_data() -> None:
+    from .upstream import post_training
+
+    post_training.resume_data(sys.modules[_POST_TRAINING])
+
 
 def main() -> None:
     launcher.connect(int(os.environ.pop(launcher.VARIABLE)))
@@ -30,7 +38,7 @@ def main() -> None:
     if is_our_trainer:
         hosting.run_as_main(words)
     else:
-        hosting.Host(flags, ahead).run(words)
+        hosting.Host(flags, ahead, {_POST_TRAINING: _resume_post_training_data}).run(words)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import importlib
 import os
 import runpy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ..runtime.errors import EXIT_FAILURE, EXIT_PREEMPTED, CheckpointError
@@ -15,7 +15,6 @@ from .imports import Importing
 from .program import PACKAGE, STEP_TIMEOUT
 
 STAND_INS = f"{PACKAGE}.checkpointing.orbax"
-_POST_TRAINING = "maxtext.trainers.post_train.hooks"
 
 
 def run_as_main(words: Sequence[str]) -> None:
@@ -29,20 +28,18 @@ def run_as_main(words: Sequence[str]) -> None:
         runpy.run_path(words[0], run_name="__main__")
 
 
-def _after_post_training() -> None:
-    """What knows Google's MaxText is loaded by its name, and only for such a program."""
-    importlib.import_module(f"{PACKAGE}.upstream.post_training").resume_data(sys.modules[_POST_TRAINING])
-
-
 class Host:
-    def __init__(self, flags: Mapping[str, Any], imported: launcher.Imports) -> None:
+    def __init__(
+        self, flags: Mapping[str, Any], imported: launcher.Imports, repairs: Mapping[str, Callable[[], None]]
+    ) -> None:
+        """`repairs` run once the program has imported the module of that name."""
         self._flags, self._joins = dict(flags), bool(os.environ.pop(launcher.JOINS, ""))
         self._supervision: Any = None
         log_to_console(quiet=os.environ.get("JAX_PROCESS_ID", "0") != "0", timestamps=True)
         preemption.save_on_sigusr1()
         self._importing: Importing | None = None
         after = {"jax": self._after_jax, "orbax.checkpoint": self._after_orbax, STAND_INS: self._install}
-        self._importing = Importing(after | {_POST_TRAINING: _after_post_training}, imported)
+        self._importing = Importing({**after, **repairs}, imported)
 
     def _after_jax(self) -> None:
         import jax

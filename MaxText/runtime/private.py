@@ -7,8 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import array, core, distributed
+from jax._src import array, core, distributed, sharding_impls
 from jax._src.lib import xla_client
+
+SingleDeviceSharding = sharding_impls.SingleDeviceSharding
+"""JAX 0.12.1 deprecates the public name, and earlier releases lack its successors."""
 
 
 def coordination_client() -> Any:

@@ -247,4 +247,4 @@ def test_exporting_scanned_layers_holds_a_few_tensors_and_never_a_stack(tmp_path
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert tensor < peak < 30 * tensor  # a stack is 32 of them, and the buffer for reading back 16
+    assert tensor < peak < 24 * tensor  # a stack is 32 of them

@@ -3,7 +3,9 @@
 import io
 import json
 import pathlib
+import tracemalloc
 
+import google_crc32c
 import numpy as np
 import pytest
 
@@ -161,3 +163,17 @@ def test_a_gcsfuse_mount_is_recognised_on_a_vm_and_on_gke(tmp_path, monkeypatch,
     monkeypatch.setattr(pathlib.Path, "read_text", lambda *_, **__: table)
     (trial := locate(tmp_path / "trial")).check_for_run()
     assert ("gcsfuse mount" in caplog.text, trial.renames_folders()) == (is_bucket, not is_bucket)
+
+
+@pytest.mark.parametrize("size", [0, 10, 8 * 2**20 + 1])
+def test_checking_a_file_takes_little_memory_since_many_threads_do_it_at_once(tmp_path, size):
+    content = (b"0123456" * size)[:size]
+    (tmp_path / "file").write_bytes(content)
+    tracemalloc.start()
+    try:
+        found = locate(tmp_path / "file").crc32c()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found == google_crc32c.value(content)
+    assert peak < 2**20

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from ...runtime.concurrency import threads
+from ...runtime.private import SingleDeviceSharding
 from .tiling import placement, shard_shape
 
 KIND = "pinned_host"
@@ -63,7 +64,7 @@ def allocate(device: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array | Non
     if not budget.take(device, zeros.nbytes):
         return None
     try:
-        place = jax.sharding.SingleDeviceSharding(device, memory_kind=KIND)
+        place = SingleDeviceSharding(device, memory_kind=KIND)
         shard = jax.block_until_ready(jax.device_put(zeros, place, may_alias=False))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not is_exhausted(error):

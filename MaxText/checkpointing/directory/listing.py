@@ -4,9 +4,10 @@ import dataclasses
 import enum
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from ...runtime.concurrency.bounded_io import for_each
+from ...runtime.errors import UsageError
 from ...runtime.storage import Location
 from ..arrays.checksums import checksum
 from ..arrays.tree import STATE_NAMES
@@ -218,6 +219,11 @@ def identity(step: int, folder: Location) -> str:
     """Tells two steps of one number apart, other writers' too: this file holds the time of the save."""
     file = folder / STEP_METADATA
     return f"{step}:{checksum(file.read_bytes() if file.exists() else b''):08x}"
+
+
+def require_among(step: int, steps: Collection[int], run: Location) -> None:
+    if step not in steps:
+        raise UsageError(f"There is no step {step} in {run}; it has {name_steps(steps)}.")
 
 
 def name_steps(steps: Iterable[int]) -> str:

@@ -1,6 +1,6 @@
 """The manifest: what a step holds, where it came from, and the checksums of its other small files.
 
-The names in the file are those in the tables below, whatever the attributes are called. A field that this
+The attributes of `Manifest` have the names of the file's fields, so they are never renamed. A field that this
 release does not know is ignored, and is never damage; a change that readers must understand takes a new
 version.
 """
@@ -40,30 +40,7 @@ MAX_CHUNKS = 2**24
 _CHECKSUM = re.compile(rb'"crc32c": "([0-9a-f]{8})"')
 _BLANK = b"00000000"
 
-_FIELDS = {  # the name in the file: the attribute
-    "step": "step",
-    "time": "time",
-    "run_id": "run_id",
-    "launch_id": "launch_id",
-    "branch": "branch",
-    "resumed_from": "resumed_from",
-    "due_step": "due_step",
-    "previous_step": "previous_step",
-    "previous_identity": "previous_identity",
-    "metrics": "metrics",
-    "metadata": "metadata",
-    "config": "config",
-    "layout": "layout",
-    "mesh": "mesh",
-    "process_count": "process_count",
-    "versions": "versions",
-    "use_ocdbt": "use_ocdbt",
-    "compressed": "compressed",
-    "doubts": "doubts",
-    "files": "files",
-    "chunk_files": "chunk_files",
-    "not_finite": "not_finite",
-}
+_NOT_PLAIN = ("format_version", "items", "leaves", "is_bare")
 
 
 class ItemKind(enum.StrEnum):
@@ -149,7 +126,7 @@ class Manifest:
         content = {
             "format_version": self.format_version,
             "crc32c": _BLANK.decode(),
-            **{name: getattr(self, attribute) for name, attribute in _FIELDS.items()},
+            **{name: getattr(self, name) for name in _FIELDS},
             "config": redact(self.config),
             "items": {
                 name: {"kind": item.kind, "handler": item.handler} for name, item in self.items.items()
@@ -172,7 +149,7 @@ class Manifest:
                 raise ValueError("its checksum does not match")
             manifest = cls(
                 format_version=version,
-                **{attribute: content[name] for name, attribute in _FIELDS.items() if name in content},
+                **{name: content[name] for name in _FIELDS if name in content},
                 items=_items_from_json(content),
                 leaves=[_leaf_from_json(entry) for entry in content["leaves"]],
             )
@@ -182,6 +159,9 @@ class Manifest:
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamageError(str(error)) from error
         return manifest
+
+
+_FIELDS = [field.name for field in dataclasses.fields(Manifest) if field.name not in _NOT_PLAIN]
 
 
 def _is_sealed(data: bytes) -> bool:

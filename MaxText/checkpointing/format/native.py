@@ -5,7 +5,6 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import google_crc32c
 import numpy as np
 
 from ...runtime.concurrency.bounded_io import for_each
@@ -22,20 +21,9 @@ from .manifest import ItemKind, Manifest
 from .ocdbt_reader import OcdbtIndex
 from .range_reader import Span, Wanted, fetch, read_small_file, reading, twice_if_damaged
 
-_BLOCK_BYTES = 2**18  # `read` allocates all of it even for a small file, and on each thread
-
 
 def read_manifest(folder: Location, name: str = manifests.FILE) -> Manifest:
     return read_small_file(folder, name, lambda data: Manifest.decode(data, folder))
-
-
-def checksum_of_file(file: Location) -> int:
-    """In bounded memory, since what an item's own handler writes may be large."""
-    crc = 0
-    with file.open() as stream:
-        while block := stream.read(_BLOCK_BYTES):
-            crc = google_crc32c.extend(crc, block)
-    return crc
 
 
 class Entry(NamedTuple):
@@ -102,6 +90,8 @@ class NativeCheckpoint(ManifestCheckpoint):
         super().__init__(location, read_manifest(location, manifests.TREE_FILE if alone else manifests.FILE))
         self._alone = alone
         self._locators: dict[str, _Locator] = {}
+        self._checked_tables: dict[str, bytes] = {}
+        """Kept from `check_files`, so that the first chunk need not wait for another request."""
         self._opening = threading.Lock()
 
     def folder(self, item: str) -> Location:
@@ -112,22 +102,25 @@ class NativeCheckpoint(ManifestCheckpoint):
         return path.partition("/")[2] if self._alone else path
 
     def file(self, item: str, name: str) -> bytes:
+        return self._small_file(f"{item}/{name}")
+
+    def _small_file(self, path: str) -> bytes:
         def check(data: bytes) -> bytes:
-            self._require(f"{item}/{name}", checksum(data))
+            self._require(path, checksum(data))
             return data
 
-        return read_small_file(self.location, self.path_of(f"{item}/{name}"), check)
+        return read_small_file(self.location, self.path_of(path), check)
 
     def check_file(self, path: str) -> None:
-        """Takes a path that the manifest names."""
-        what, (item, _, name) = self.path_of(path), path.partition("/")
-        if name and item in self.items and self.items[item].kind is not ItemKind.FILES:
-            self.file(item, name)  # in one request, where a stream takes two
+        """Takes a path that the manifest names. Only what an item's own handler wrote may be large."""
+        what, item = self.path_of(path), self.items.get(path.partition("/")[0])
+        if not item or item.kind is not ItemKind.FILES:
+            data = self._small_file(path)
+            if path.endswith(f"/{chunk_table.FILE}"):
+                self._checked_tables[path] = data
             return
         file = self.location / what
-        twice_if_damaged(
-            lambda: reading(what, lambda: self._require(path, checksum_of_file(file))), lambda: [file]
-        )
+        twice_if_damaged(lambda: reading(what, lambda: self._require(path, file.crc32c())), lambda: [file])
 
     def check_files(
         self, part: int = 0, parts: int = 1, progress: Progress | None = None, without: Collection[str] = ()
@@ -149,8 +142,8 @@ class NativeCheckpoint(ManifestCheckpoint):
         return self._locators[item](chunks)
 
     def table(self, item: str) -> ChunkTable:
-        data = self.file(item, chunk_table.FILE)
-        return reading(f"{item}/{chunk_table.FILE}", lambda: ChunkTable.decode(data))
+        data = self._checked_tables.pop(path := f"{item}/{chunk_table.FILE}", None) or self._small_file(path)
+        return reading(path, lambda: ChunkTable.decode(data))
 
     def _locator(self, item: str) -> _Locator:
         table, numbering = self.table(item), Numbering(self.tree(item).values())

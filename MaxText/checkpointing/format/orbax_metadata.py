@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from ...runtime.concurrency.gc_pause import gc_paused
+from ...runtime.private import SingleDeviceSharding
 from ..arrays.tree import Kind, Leaf
 from .manifest import ItemKind, Manifest
 
@@ -115,7 +116,7 @@ def _sharding_entry(sharding: Any) -> str | None:
     """A large mesh over all devices is stored without their list, which would be repeated for every leaf."""
     if isinstance(sharding, str):  # a stored entry, which a copy keeps
         return sharding
-    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    if isinstance(sharding, SingleDeviceSharding):
         return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": str(*sharding.device_set)})
     if not isinstance(sharding, jax.sharding.NamedSharding):
         return None
@@ -141,7 +142,7 @@ def sharding_from(text: str) -> jax.sharding.Sharding | None:
     if entry["sharding_type"] == "SingleDeviceSharding":
         name = entry["device_str"].replace("TFRT_CPU_", "cpu:")
         device = next((device for device in jax.local_devices() if str(device) == name), None)
-        return device and jax.sharding.SingleDeviceSharding(device)
+        return device and SingleDeviceSharding(device)
     by_id = {device.id: device for device in jax.devices()}
     listed = np.ravel(entry["device_mesh"]["mesh"]) if entry.get("device_mesh") else None
     devices = jax.devices() if listed is None else [by_id.get(device["id"]) for device in listed]

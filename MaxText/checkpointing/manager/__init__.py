@@ -39,8 +39,8 @@ A restore:
 
 from . import at_exit
 from .following import follow
-from .lane import Event, Lane
+from .lane import Event, Lane, finished
 from .manager import CheckpointManager
 from .writer import Writer
 
-__all__ = ["CheckpointManager", "Event", "Lane", "Writer", "at_exit", "follow"]
+__all__ = ["CheckpointManager", "Event", "Lane", "Writer", "at_exit", "finished", "follow"]

@@ -13,7 +13,7 @@ from ...runtime.errors import DamageError, UsageError, explain
 from ...runtime.job import failure
 from ...runtime.log import logger
 from ...runtime.storage import Location
-from ..directory.listing import name_steps
+from ..directory.listing import require_among
 from ..format.checkpoint import Checkpoint
 from ..options import Options
 from ..restoring.loading import channel_for
@@ -135,10 +135,7 @@ class Reader:
             raise explain(error) from error
 
     def _folder(self, history: History, step: int) -> Location:
-        if step not in history.steps:
-            raise UsageError(
-                f"There is no step {step} in {self.setup.location}; it has {name_steps(history.steps)}."
-            )
+        require_among(step, history.steps, self.setup.location)
         return self.setup.location / history.steps[step].name
 
     # What a reader has to say about saving

@@ -5,12 +5,12 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-from ...runtime.errors import DamageError, StorageError, UsageError, listing
+from ...runtime.errors import DamageError, StorageError, listing
 from ...runtime.job.agreement import Channel
 from ...runtime.log import logger
 from ...runtime.storage import Location
 from ..directory.finding import open_folder
-from ..directory.listing import name_steps
+from ..directory.listing import require_among
 from ..format.checkpoint import Checkpoint
 from ..options import Options
 from ..restoring.step_reader import Request, Restored, restore
@@ -47,10 +47,7 @@ class Resume:
             for offer in self.local.offers(self.channel):
                 if offer.step == step and (restored := self._try_local(self.local, offer)):
                     return restored
-        if step not in self.history.steps:
-            raise UsageError(
-                f"There is no step {step} in {self.run}; it has {name_steps(self.history.steps)}."
-            )
+        require_among(step, self.history.steps, self.run)
         try:
             return self._restore(step)
         except DamageError as error:

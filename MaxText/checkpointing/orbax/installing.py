@@ -105,9 +105,8 @@ def _take_over_checkpointer(theirs: Any) -> None:
         @functools.wraps(method)
         def dispatch(self: Any, *args: Any, **keywords: Any) -> Any:
             who, moves_data = type(self).__name__, name in ("save", "restore")
-            if (
-                vars(self).get(_OURS) is _UNUSED and moves_data
-            ):  # One that is only handed to a manager needs none.
+            # One that is only handed to a manager needs none.
+            if vars(self).get(_OURS) is _UNUSED and moves_data:
                 vars(self)[_OURS] = _unless_unserved(who, stand_in, self)
             if (made := vars(self).get(_OURS)) not in (None, _UNUSED) and not _inside_orbax.get():
                 try:

@@ -80,9 +80,8 @@ class Supervision(Unsupervised):
     def pulse(self, manager: CheckpointManager, step: int) -> None:
         if manager.options.read_only or not manager.options.enable_checkpointing:
             return
-        self._watchdog().pulse(
-            f"the work after step {step}"
-        )  # before a writer, which would bring its own watch
+        # Before a writer, which would bring its own watch.
+        self._watchdog().pulse(f"the work after step {step}")
         if isinstance(writer := manager.as_trainer(), Writer):
             if writer not in self._writers:
                 self._writers.append(writer)

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from ...runtime.storage import PathLike
+from ..manager import finished
 from ..options import Options
 from . import internals
 from .errors import as_orbax_raises, refuse
@@ -138,9 +139,7 @@ class Checkpointer:
 
     def delete_async(self, step: Any, **keywords: Any) -> "Response":
         """As `delete`, with the result in a `Response`."""
-        done = Future[None]()
-        done.set_result(None)
-        return Response(done, self.delete(step, **keywords))
+        return Response(finished(), self.delete(step, **keywords))
 
     # Saving
 
@@ -297,9 +296,8 @@ class Checkpointer:
         """A step is an ordinary Orbax checkpoint, so Orbax describes it."""
         self._run.manager.current_save.exception()
         found = self._find(step)
-        if (
-            local := self._run.only_local(found.step)
-        ) and local.manifest:  # it has no folder for Orbax to read
+        local = self._run.only_local(found.step)
+        if local and local.manifest:  # which has no folder for Orbax to read
             outlines = trees.outlines_of(local)
             described = (
                 outlines if read is ocp.v1.checkpointables_metadata else outlines[local.state_item or _STATE]

@@ -21,6 +21,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, PartitionSpec
 
 from ...runtime.jax_settings import NO_MESH
+from ...runtime.private import SingleDeviceSharding
 from ..arrays import pinned
 from ..arrays.tree import Shape
 
@@ -116,7 +117,7 @@ def to_devices(blanks: dict[Any, Blank]) -> dict[Any, jax.Array]:
     shards = {device: blank.shard for device, blank in blanks.items()}
     if next(iter(shards.values())).sharding.memory_kind != pinned.KIND:
         return shards
-    places = [jax.sharding.SingleDeviceSharding(device, memory_kind="device") for device in shards]
+    places = [SingleDeviceSharding(device, memory_kind="device") for device in shards]
     moved = jax.block_until_ready(jax.device_put(list(shards.values()), places))
     return dict(zip(shards, moved, strict=True))
 

@@ -1,8 +1,6 @@
 """Reading a checkpoint by its path. Readers claim nothing and write nothing."""
 
 import contextlib
-import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +8,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from ...runtime import errors
-from ...runtime.job.agreement import Channel, Seat
+from ...runtime.job.agreement import Channel, Seat, borrowed_channel
 from ...runtime.log import logger
 from ...runtime.storage import PathLike, locate
 from ..arrays.tiling import is_global
@@ -22,8 +20,6 @@ from .array_reader import check_mode
 from .matching import Surgery
 from .step_reader import Adaptation, Adapter, Request, Restored, restore
 from .template import outline
-
-_one_load_at_a_time = threading.Lock()
 
 
 def load(
@@ -149,9 +145,7 @@ def channel_for(
     if jax.process_count() == 1 or (is_direct and not _spans_processes(request, sample)):
         yield Channel(options.checkpoint_timeout_seconds, Seat.alone())
         return
-    with _one_load_at_a_time:
-        channel = _shared_channel()
-        channel.timeout = options.checkpoint_timeout_seconds
+    with borrowed_channel("loading", options.checkpoint_timeout_seconds) as channel:
         check_mode(options, channel)
         yield channel
 
@@ -167,8 +161,7 @@ def _spans_processes(request: Request, sample: Callable[[], Checkpoint | None]) 
     if (lacks_state or any(x is None for x in named.values())) and (stored := sample()):
         unnamed = stored.items if request.items is None else [name for name in named if named[name] is None]
         wanted = {*unnamed, stored.state_item if lacks_state else None}
-        trees = [name for name, item in stored.items.items() if item.has_leaves and name in wanted]
-        templates += [outline(stored, name, placed=True) for name in trees]
+        templates += [outline(stored, name, placed=True) for name in stored.trees if name in wanted]
     everyone, mesh = tuple(range(jax.process_count())), jax.sharding.get_mesh()
 
     def spans(value: Any) -> bool:
@@ -176,9 +169,3 @@ def _spans_processes(request: Request, sample: Callable[[], Checkpoint | None]) 
         return not mesh.empty and mesh.is_multi_process if on_active_mesh else is_global(value, everyone)
 
     return any(map(spans, jax.tree.leaves(templates)))
-
-
-@functools.cache
-def _shared_channel() -> Channel:
-    """One for all loads, since a channel's last keys stay in the coordination service."""
-    return Channel(timeout=0)

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.layout import Format
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from ...runtime.errors import MismatchError, UsageError, listing
+from ...runtime.private import SingleDeviceSharding
 from ..arrays import tree
 from ..arrays.tiling import describe_sharding, shard_shape
 from ..arrays.tree import PYTHON_DTYPES, FlatTrees, Kind, Leaf

@@ -27,8 +27,12 @@ def _flaws_of(step: Location, newest: Flaws) -> Flaws:
     """A step that lacks a leaf is no better there than the newest. One that does not say is read."""
     try:
         stored = open_folder(step)
-        trees = (stored.tree(name) for name, item in stored.items.items() if item.has_leaves)
-        leaves = {leaf.label: leaf for tree in trees for leaf in tree.values() if leaf.has_chunks}
+        leaves = {
+            leaf.label: leaf
+            for tree in map(stored.tree, stored.trees)
+            for leaf in tree.values()
+            if leaf.has_chunks
+        }
         if (noted := stored.manifest.not_finite if stored.manifest else None) is None:
             suspects = [leaves[label] for label in newest if label in leaves]
             chunks = ((x, stored.read_chunk(x, at)) for x in suspects for at in indices(x.chunk_grid))

@@ -49,10 +49,8 @@ def score(metrics: Any, name: str) -> float | None:
     if not isinstance(metrics, Mapping) or name not in metrics:
         return None
     value = metrics[name]
-    while (
-        isinstance(value, list) and value and value == value[:1] * len(value)
-    ):  # one number, or pmap's copies
-        value = value[0]
+    while isinstance(value, list) and value and value == value[:1] * len(value):
+        value = value[0]  # one number, or pmap's copies of it
     if value is None:
         return math.nan
     return float(value) if isinstance(value, int | float) else None

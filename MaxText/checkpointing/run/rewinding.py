@@ -95,8 +95,7 @@ def go_back(
 
 def require_step(run: Location, step: int, skip: int | None, skip_after: int | None) -> Location:
     """The folder of a step that the run can be rewound to."""
-    if step not in (found := listing.committed(listing.scan(run))):
-        raise UsageError(f"There is no step {step} in {run}; it has {listing.name_steps(found)}.")
+    listing.require_among(step, found := listing.committed(listing.scan(run)), run)
     if skip is not None:
         _require_skippable(found[step], skip, step if skip_after is None else skip_after)
     return found[step].location

@@ -152,7 +152,7 @@ class SharedRun(Tier):
         def holds_another_tree(progress: Progress) -> bool:
             with contextlib.suppress(UsageError):
                 stored = open_folder(self.location / steps[newest].name)
-                trees = [stored.tree(name).values() for name, item in stored.items.items() if item.has_leaves]
+                trees = [stored.tree(name).values() for name in stored.trees]
                 theirs, ours = (
                     {(x.label, x.shape) for x in each if x.has_chunks}
                     for each in (itertools.chain(*trees), new.leaves)

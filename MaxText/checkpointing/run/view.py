@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Collection
 
+from ...runtime.concurrency import threads
 from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.errors import DamageError, UsageError
 from ...runtime.errors import listing as lines
@@ -41,6 +42,7 @@ class View:
         """`own` is the history of a launch that holds the run, and `going` the names that it is moving.
 
         A step that is `wanted` by its number is shown even if it is marked: some of its items may be whole.
+        The caller is about to open it, so the newest is not examined again.
         """
         before = None
         while True:
@@ -59,8 +61,9 @@ class View:
         going: Collection[str],
         wanted: int | None,
     ) -> None:
+        listing_records = threads.start("listing the launches", lease.Records, run)
         self.names = [name for name in run.entries() if name not in going]
-        self.records = lease.Records(run)
+        self.records = listing_records.result()
         past = own or recorded(self.records)
         self.scored = requests.scored(self.records)
         known = {
@@ -77,7 +80,7 @@ class View:
         while True:
             self.folders = listing.sort_out(self.names, conventions.names, look)
             found = listing.committed(self.folders)
-            if not found or trusted.pop(found[max(found)].location.name, None) is None:
+            if not found or wanted in found or trusted.pop(found[max(found)].location.name, None) is None:
                 break
         marked = requests.marked_damaged(self.records) if conventions.like_orbax else ()
         self.damaged = [

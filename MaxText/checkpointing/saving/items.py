@@ -22,7 +22,6 @@ from ..format import iterator_state, orbax_metadata
 from ..format.checkpoint import Checkpoint, Files
 from ..format.iterator_state import Position
 from ..format.manifest import MAX_FILE_BYTES, Item, ItemKind, is_inside
-from ..format.native import checksum_of_file
 from ..format.range_reader import reading
 
 _NAME = re.compile(r"[^\W_][^/\\\0]*")
@@ -63,8 +62,8 @@ class Copied:
         source, manifest = self.stored.folder(self.item), self.stored.reader_of(self.item).manifest
 
         def compare(name: str) -> None:
-            crc = manifest.files[f"{self.item}/{name}"] if manifest else checksum_of_file(source / name)
-            if checksum_of_file(folder / name) != crc:
+            crc = manifest.files[f"{self.item}/{name}"] if manifest else (source / name).crc32c()
+            if (folder / name).crc32c() != crc:
                 raise StorageError(f"{folder / name} does not read back as {source / name}.")
 
         for_each(self.stored.file_names(self.item), compare)

@@ -32,7 +32,6 @@ from ..format import chunk_table, iterator_state, ocdbt_writer, orbax_metadata, 
 from ..format import manifest as manifests
 from ..format.chunk_table import ChunkTable, Numbering
 from ..format.manifest import Manifest
-from ..format.native import checksum_of_file
 from ..options import Options
 from .data_files import write_chunks
 from .draft import Draft
@@ -281,7 +280,7 @@ def _finalize_self_saving(folder: Location, draft: Draft, progress: Progress) ->
 
     def seal(path: str) -> int:
         (folder / path).sync()
-        return checksum_of_file(folder / path)
+        return (folder / path).crc32c()
 
     return dict(zip(paths, for_each(paths, seal, progress), strict=True))
 

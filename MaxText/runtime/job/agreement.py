@@ -17,6 +17,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -38,6 +39,7 @@ Work = Callable[[Progress], Any]
 
 dead_processes: set[int] = set()
 """Those that are known to have died. A phase that needs one of them fails at once."""
+_loans: dict[str, threading.Lock] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,6 +165,20 @@ class Channel:
         """Fails the next phase in advance, for a process that will not attend it."""
         if self.process_count > 1:
             self.board.post(f"{self.name}/{self._number}/verdict", _failure(error, self.process))
+
+
+@contextlib.contextmanager
+def borrowed_channel(purpose: str, timeout: float) -> Iterator[Channel]:
+    """One for all calls with that purpose, since a channel's last keys stay in the coordination service."""
+    with _loans.setdefault(purpose, threading.Lock()):
+        channel = _channel_for(purpose)
+        channel.timeout = timeout
+        yield channel
+
+
+@functools.cache
+def _channel_for(purpose: str) -> Channel:
+    return Channel(timeout=0)
 
 
 def _fail(error: Exception, progress: Progress) -> None:

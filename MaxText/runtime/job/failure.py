@@ -118,9 +118,7 @@ class FailureWatch:
         threads.start_service("watching a neighbour", self._await_death_of, (self._process + 1) % self._count)
 
     def _await_death_of(self, neighbour: int) -> None:
-        with contextlib.suppress(
-            errors.CheckpointError
-        ):  # the coordinator is gone, and JAX ends this process
+        with contextlib.suppress(errors.CheckpointError):  # With the coordinator gone, JAX ends this process.
             address = self._board.wait(f"{self._key}/lifelines/{neighbour}")
             launcher.note_coordinator(self._board.wait(f"{self._key}/lifelines/coordinator"))
             if not (address and lifeline.has_died(tuple(address)) and self in _watches):

@@ -81,7 +81,8 @@ class GcsLocation(BucketLocation):
 
     def crc32c(self) -> int:
         with self._client() as client:
-            return int.from_bytes(base64.b64decode(client.info(self.path)["crc32c"]))
+            stated = client.info(self.path).get("crc32c")
+        return int.from_bytes(base64.b64decode(stated)) if stated else super().crc32c()
 
     def children(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._client() as client:

@@ -16,6 +16,8 @@ from ..errors import UsageError
 Buffer = Any
 """Contiguous bytes: `bytes`, a `memoryview`, or a flat NumPy array of uint8."""
 
+_BLOCK_BYTES = 2**18  # `read` allocates all of it even for a small file, and on each thread
+
 
 class SetUpError(UsageError, PermissionError):
     """The storage cannot be used until a person changes credentials, a bucket or a server. The message says
@@ -101,7 +103,7 @@ class Location(abc.ABC):
     def crc32c(self) -> int:
         """The checksum of the whole file. A backend that knows it reads nothing."""
         with self.open() as file:
-            return functools.reduce(google_crc32c.extend, iter(lambda: file.read(2**22), b""), 0)
+            return functools.reduce(google_crc32c.extend, iter(lambda: file.read(_BLOCK_BYTES), b""), 0)
 
     @abc.abstractmethod
     def children(self) -> list[str]:

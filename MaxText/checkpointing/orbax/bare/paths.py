@@ -1,26 +1,23 @@
 """Saves at a path, with no run around them, as Orbax's checkpointers and v1's functions make them."""
 
-import functools
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from ....runtime.concurrency.progress import Progress
 from ....runtime.job import launcher
 from ....runtime.job.agreement import Channel
 from ....runtime.storage import Location, locate
 from ...directory import listing
-from ...directory.commit import ByMarker, ByRename, Guard
+from ...directory.paths import commit_at
 from ...manager import Lane, at_exit
 from ...options import Options
 from ...saving.draft import Contents, Draft, take_draft
 from ...saving.items import Declared
-from ...saving.standalone import OneName, clear_leftovers
 from ...saving.step_writer import Hooks, write_step
 from ...tiers import Tier
 from .. import supervision
-from ..errors import UsageError, as_orbax_raises
+from ..errors import as_orbax_raises
 
 
 class PathSaver(Tier):
@@ -53,17 +50,12 @@ class PathSaver(Tier):
         supervision.present.saving_at_a_path()
         self.wait()
         with as_orbax_raises():
-            save_id, renames = self._channel.lead(
-                f"looking at {target}", functools.partial(_look, target, replaces)
-            )
+            commit = commit_at(self._channel, target, replaces, may_be_empty=False)
             contents = Contents(listing.number_in(target.name) or 0, items, metadata=metadata)
             draft = take_draft(
                 self._channel, f"saving {target}", contents, self._flags, target.capabilities.chunk_bytes
             )
-        self.location = target
-        self._commit = (_ReplacingByRename if renames else _ReplacingByMarker)(
-            target.parent, save_id, OneName(target.name)
-        )
+        self.location, self._commit, save_id = target, commit, commit.launch_id
         at_exit.closers().add(self._at_exit)
         self._lane.start(
             draft.stamped(run_id=save_id, launch_id=save_id, layout="orbax", is_bare=is_bare), called
@@ -109,38 +101,3 @@ class PathSaver(Tier):
             launcher.note_saved(str(self.location), time.time_ns())
         if self._on_commit and channel.is_leader:
             self._on_commit()
-
-
-def _look(target: Location, replaces: bool, progress: Progress) -> tuple[str, bool]:
-    found = listing.examine(target, 0)
-    if not replaces and target.exists() and not (found.ours and found.state is listing.State.UNFINISHED):
-        raise UsageError(f"Destination {target} already exists.")
-    return clear_leftovers(target, progress)
-
-
-class _ReplacingByRename(ByRename):
-    def begin(self, step: int, progress: Progress, mode: int | None = None) -> None:
-        self._open(self.staging(step), mode)
-
-    def commit(self, step: int, guard: Guard) -> None:
-        target, old = self.target(step), list[Location]()
-
-        def make_way() -> None:
-            guard()
-            old.extend([self.retire(target)] if target.exists() else [])
-
-        try:
-            super().commit(step, make_way)
-        except OSError:
-            if old and not target.exists():
-                old[0].rename(target)
-            raise
-        for leftover in old:
-            leftover.remove()
-
-
-class _ReplacingByMarker(ByMarker):
-    def begin(self, step: int, progress: Progress, mode: int | None = None) -> None:
-        if (target := self.target(step)).files():
-            self.erase(self.retire(target), progress)
-        self._open(target, mode)
