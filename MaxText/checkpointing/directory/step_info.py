@@ -8,12 +8,12 @@ from typing import Any
 
 from ...runtime.errors import DamageError
 from ...runtime.storage import Location
+from ..arrays.checksums import checksum
 from ..format import manifest
 from ..format.native import read_manifest
 from ..format.orbax_metadata import STEP_METADATA
 from ..format.range_reader import read_small_file
 from . import finding, listing
-from .commit import new_id
 
 LATER_METRICS = "_LATER_METRICS"
 """Begins the names of files in the step, which the manifest does not cover. Format 2 has only one."""
@@ -65,8 +65,11 @@ def read_info(step: Location, names: list[str] | None = None) -> StepInfo:
 
 def add_metrics(step: Location, metrics: Mapping[str, Any]) -> Location:
     """In a file of their own, which it returns, since several evaluators may do so at once."""
-    file = step / f"{LATER_METRICS}_{len(_later_metrics(step.entries())):06d}_{new_id()}.json"
-    file.write_bytes(json.dumps(metrics).encode())
+    data, earlier = json.dumps(metrics).encode(), _later_metrics(step.entries())
+    ending = f"{checksum(data):08x}.json"
+    if earlier and earlier[-1].endswith(ending):  # from another process of this evaluator
+        return step / earlier[-1]
+    (file := step / f"{LATER_METRICS}_{len(earlier):06d}_{ending}").write_bytes(data)
     return file
 
 

@@ -1,5 +1,6 @@
 """An evaluator beside a job."""
 
+import os
 import shutil
 
 import numpy as np
@@ -114,6 +115,9 @@ def test_two_evaluators_that_score_a_step_at_once_both_count(tmp_path, monkeypat
     for accuracy in range(12):
         reader.add_metrics(1, {"accuracy": accuracy})
     assert reader.infos()[1].metrics == {"old": 0, "bleu": 2, "accuracy": 11}
+    files = os.listdir(tmp_path / "1")
+    reader.add_metrics(1, {"accuracy": 11})  # as each further process of an evaluator does
+    assert os.listdir(tmp_path / "1") == files
 
 
 def test_a_step_that_was_evaluated_is_progress_for_the_launcher(tmp_path, monkeypatch):
