@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,28 +17,39 @@ Flaws = Mapping[str, Flaw]
 
 def flaw_in(array: np.ndarray) -> Flaw | None:
     """Takes two integer maxima, which need no memory and are as quick for bfloat16 as for float32."""
-    if not array.size or not (limits := _limits(array.dtype)):
+    if not array.size or not (bits := _bits(array.dtype)):
         return None
-    width, largest, infinity = limits
-    signed, unsigned = (raw_bytes(array).view(f"{kind}{width}") for kind in "iu")
-    sign = 1 << (8 * width - 1)
-    if array.dtype.name.endswith("fnuz"):  # whose only NaN has the bits of -0.0
-        return "nan" if signed.min() == -sign else None
-    if array.dtype.name.endswith("fnu"):  # which has no sign
-        return "nan" if unsigned.max() > largest else None
-    worst = max(int(signed.max()), int(unsigned.max()) - sign)
-    return None if worst <= largest else "inf" if worst == infinity else "nan"
+    raw = raw_bytes(array)
+    signed, unsigned = raw.view(bits.signed), raw.view(bits.unsigned)
+    if bits.name.endswith("fnuz"):  # whose only NaN has the bits of -0.0
+        return "nan" if signed.min() == -bits.sign else None
+    if bits.name.endswith("fnu"):  # which has no sign
+        return "nan" if unsigned.max() > bits.largest else None
+    worst = max(int(signed.max()), int(unsigned.max()) - bits.sign)
+    return None if worst <= bits.largest else "inf" if worst == bits.infinity else "nan"
+
+
+class _Bits(NamedTuple):
+    """A floating-point type, with its notable values as integers. NumPy is slow to name a type."""
+
+    name: str
+    signed: np.dtype[Any]
+    unsigned: np.dtype[Any]
+    sign: int
+    largest: int
+    infinity: int
 
 
 @functools.cache
-def _limits(dtype: np.dtype[Any]) -> tuple[int, int, int] | None:
-    """The bytes of one number, and the bits of the largest one and of infinity. None if all are finite."""
+def _bits(dtype: np.dtype[Any]) -> _Bits | None:
+    """None if all values are finite."""
     if not jnp.issubdtype(dtype, jnp.inexact) or (info := jnp.finfo(dtype)).bits < 8:
         return None
-    width = info.bits // 8
+    signed, unsigned = (np.dtype(f"{kind}{info.bits // 8}") for kind in "iu")
     bounds = np.array([info.max, np.inf]).astype(info.dtype)
-    largest, infinity = bounds.view(f"u{width}").tolist()
-    return width, largest, infinity if np.isinf(bounds[1]) else -1
+    largest, infinity = bounds.view(unsigned).tolist()
+    sign = 1 << (info.bits - 1)
+    return _Bits(dtype.name, signed, unsigned, sign, largest, infinity if np.isinf(bounds[1]) else -1)
 
 
 def worst(found: Iterable[tuple[str, Flaw]]) -> dict[str, Flaw]:
