@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ...runtime.concurrency.bounded_io import for_each
 from ...runtime.errors import UsageError
@@ -71,13 +71,16 @@ def number_in(name: str) -> int | None:
 
 def scan(run: Location, names: StepNames | None = None) -> list[StepFolder]:
     """The run's numbered folders, oldest first."""
-    return sort_out(run.entries(), names or StepNames(), lambda name, step: examine(run / name, step))
+    return sort_out(run.entries(), names or StepNames(), lambda name, step: examine(run / name, step), {})
 
 
 def sort_out(
-    listed: Iterable[str], names: StepNames, look: Callable[[str, int], StepFolder]
+    listed: Iterable[str],
+    names: StepNames,
+    look: Callable[[str, int], StepFolder],
+    known: Mapping[str, StepFolder],
 ) -> list[StepFolder]:
-    """As `scan`, for one who has the listing, and may know a folder without examining it.
+    """As `scan`, for one who has the listing, and need not `look` at the folders that are `known`.
 
     With a writer's `names`, and no other prefix, its steps count. So do those with no prefix or a usual one,
     unless the writer has a prefix itself. Steps with any other prefix, such as `best_100`, count only if
@@ -85,16 +88,20 @@ def sort_out(
     """
     own, numbered = names.prefix, list(filter(None, map(_NAME.fullmatch, listed)))
 
-    def prefixes_of(wanted: Iterable[re.Match[str]]) -> dict[StepFolder, str]:
-        found = for_each(wanted, lambda name: (look(name[0], int(name[2])), name[1]))
+    def prefixes_of(wanted: list[re.Match[str]]) -> dict[StepFolder, str]:
+        unknown = [x for x in wanted if x[0] not in known]
+        found = for_each(unknown, lambda name: (look(name[0], int(name[2])), name[1]))
+        found += [(known[x[0]], x[1]) for x in wanted if x[0] in known]
         # A bucket has no empty folders, though some servers go on listing them.
         return {x: y for x, y in found if x.location.capabilities.file_system or x.state is not State.EMPTY}
 
-    usual = prefixes_of(x for x in numbered if x[1] == own or (not own and re.fullmatch(_USUAL_PREFIX, x[1])))
+    usual = prefixes_of(
+        [x for x in numbered if x[1] == own or (not own and re.fullmatch(_USUAL_PREFIX, x[1]))]
+    )
     counted = [folder for folder, prefix in usual.items() if prefix == own or not folder.ours]
     if own or any(folder.state is State.COMMITTED for folder in counted):
         return sorted(counted)
-    every = usual | prefixes_of(x for x in numbered if x[1] and not re.fullmatch(_USUAL_PREFIX, x[1]))
+    every = usual | prefixes_of([x for x in numbered if x[1] and not re.fullmatch(_USUAL_PREFIX, x[1])])
     prefixes = {prefix for folder, prefix in every.items() if folder.state is State.COMMITTED}
     others = {folder for folder, prefix in every.items() if prefixes == {prefix}}
     return sorted({*counted, *others})

@@ -69,16 +69,18 @@ class View:
         known = {
             x.name: x for x in past.steps.values() if x.info.author and x.name not in self.scored.values()
         }
-        trusted = {name: step.ours for name, step in known.items()}
+        trusted = {
+            x.name: StepFolder(step, run / x.name, State.COMMITTED, x.ours)
+            for step, x in past.steps.items()
+            if x.name in known
+        }
         inside = functools.cache(lambda name: (run / name).entries())
 
         def look(name: str, step: int) -> StepFolder:
-            if name in trusted:
-                return StepFolder(step, run / name, State.COMMITTED, trusted[name])
             return listing.examine(run / name, step, name in known, inside(name))
 
         while True:
-            self.folders = listing.sort_out(self.names, conventions.names, look)
+            self.folders = listing.sort_out(self.names, conventions.names, look, trusted)
             found = listing.committed(self.folders)
             if not found or wanted in found or trusted.pop(found[max(found)].location.name, None) is None:
                 break
