@@ -21,6 +21,7 @@ TEMPLATE = {"w": noise(64)}
 @pytest.fixture(autouse=True)
 def quick_looks(monkeypatch):
     monkeypatch.setattr(following, "_DISK_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(following, "_BUCKET_POLL_SECONDS", 0.05)
 
 
 def save(job, *steps, seed=0):
@@ -33,8 +34,12 @@ def followed(run, **how):
     return [restored.step for restored in checkpointing.follow(run, TEMPLATE, **how)]
 
 
-def test_it_waits_for_the_run_and_follows_it_through_a_rewind_and_a_failure_to_its_end(tmp_path):
-    steps = checkpointing.follow(run := tmp_path / "run", TEMPLATE, timeout_seconds=60)
+@pytest.mark.parametrize(
+    "place", ["tmp_path", *(pytest.param(x, marks=pytest.mark.slow) for x in ("bucket", "s3_bucket"))]
+)
+def test_it_waits_for_the_run_and_follows_it_through_a_rewind_and_a_failure_to_its_end(request, place):
+    run = f"{request.getfixturevalue(place)}/run"
+    steps = checkpointing.follow(run, TEMPLATE, timeout_seconds=60)
     first = threads.start("following", next, steps)
     with manager(run) as job:
         save(job, 1)
